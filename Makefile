@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 --dist loadfile
 
-.PHONY: setup bytecode demo test test-all lint bench docs
+.PHONY: setup bytecode demo test test-rest test-all test-vm lint bench docs
 
 setup: .venv/installed
 
@@ -33,15 +33,24 @@ bytecode: setup
 	$(BIN)/python -m compileall -q mlrack
 
 test: bytecode
-	$(PYTEST)
+	$(PYTEST) -m 'quick and not slow'
+
+# What CI runs after `make test`.
+test-rest: bytecode
+	$(PYTEST) -m 'not quick and not slow'
 
 test-all: bytecode
 	$(PYTEST) -m ''
+
+# Needs QEMU, and root for its first run: see docs/hosts.md.
+test-vm: bytecode
+	$(BIN)/pytest tests/vm
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # For one part: make bench BENCH=rerun
 bench: setup

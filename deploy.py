@@ -1,11 +1,40 @@
 """pyinfra inventory deploy.py"""
 
-from mlrack import stages
+from mlrack.deploy import prune, together
+from mlrack.tasks import (
+    gpu_operator,
+    hosts,
+    kueue,
+    local_path,
+    logins,
+    pipelines,
+    shared_storage,
+    teams,
+    trainer_v1,
+    trainer_v2,
+    volcano,
+)
 
-stages.preflight()  # Settings, sources, cluster and hosts: all problems at once, before any write.
-stages.hosts()  # The operating system and the container runtime.
-stages.definitions()  # Every namespace and CRD.
-stages.controllers()  # Every controller, so that image pulls overlap.
-stages.resources()  # Per component: wait until it serves, then its runtimes, queues and teams.
-stages.prune()  # What is no longer wanted, but never data.
-stages.gpu_check()  # cuda-vectoradd, where it has not passed with this driver.
+hosts.inotify()
+hosts.volumes()
+hosts.nouveau()
+hosts.crio_hooks_dir()
+hosts.containerd()
+hosts.reboot()
+hosts.nvidia_runtime()
+
+# A component whose line you drop is left as it is. `NAME_enabled = False` removes it.
+with together():  # Their images are pulled at the same time.
+    gpu_operator.install()
+    local_path.install()
+    volcano.install()
+    trainer_v1.install()
+    trainer_v2.install()
+    kueue.install()
+    teams.install()
+    logins.install()
+    shared_storage.install()
+    pipelines.install()
+
+prune()  # What is no longer wanted, but never data.
+gpu_operator.check_gpus()

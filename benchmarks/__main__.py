@@ -1,4 +1,4 @@
-"""python -m benchmarks [--runs N] [rerun] [install] [scale]"""
+"""python -m benchmarks [--runs N] [rerun] [install] [scale] [backup]"""
 
 import os
 import platform
@@ -7,12 +7,17 @@ from pathlib import Path
 
 import click
 
-from benchmarks import install, rerun, scale
+from benchmarks import backup, install, rerun, scale
 from benchmarks.results import HEADER
 from mlrack.errors import MlrackError
-from mlrack.tools import KUBERNETES_VERSION
+from mlrack.sources.tools import KUBERNETES_VERSION
 
-_PARTS = {"rerun": rerun.measure, "install": install.measure, "scale": scale.measure}
+_PARTS = {
+    "rerun": rerun.measure,
+    "install": install.measure,
+    "scale": scale.measure,
+    "backup": backup.measure,
+}
 
 
 def _machine() -> str:

@@ -1,36 +1,31 @@
-"""A sandbox to measure on, and the measuring of one process."""
+"""A sandbox to measure on."""
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.process import ROOT, Measurement, measure_process
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import COMPONENT, Obj, labels
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, labels
 from mlrack.paths import cache_dir
 from mlrack.sandbox import Sandbox
 from mlrack.sources.manifests import parse_objects
-from mlrack.tools import program
+from mlrack.sources.tools import program
 from mlrack.yamlfile import dump_documents
 
-ROOT = Path(__file__).parents[1]
 _BIN = Path(sys.executable).parent
 
 
 @dataclass(frozen=True)
-class Sample:
-    seconds: float
-    megabytes: float
+class Sample(Measurement):
     #: Those that mlrack made, by the API server's audit log.
     requests: int
-    stdout: str
-    stderr: str
 
 
 class Rig:
@@ -49,32 +44,11 @@ class Rig:
         }
 
     def run(self, *command: str | Path) -> Sample:
-        """The whole process, from its start to its end. A failure is an error."""
-        with (
-            tempfile.TemporaryFile("w+") as out,
-            tempfile.TemporaryFile("w+") as err,
-            self.sandbox.audit_log.open() as audit,
-        ):
+        with self.sandbox.audit_log.open() as audit:
             audit.seek(0, os.SEEK_END)
-            start = time.perf_counter()
-            process = subprocess.Popen(
-                command,
-                cwd=ROOT,
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - start
-            process.returncode = os.waitstatus_to_exitcode(status)
-            out.seek(0)
-            err.seek(0)
-            stdout, stderr = out.read(), err.read()
+            measured = measure_process(command, self._environment)
             requests = sum('"userAgent":"mlrack/' in line for line in audit)
-        if process.returncode:
-            raise MlrackError(f"{Path(command[0]).name} failed: {(stdout + stderr)[-2000:]}")
-        return Sample(seconds, usage.ru_maxrss / 1024, requests, stdout, stderr)
+        return Sample(**vars(measured), requests=requests)
 
     def kubectl(self, *args: str | Path) -> Sample:
         return self.run(program("kubectl"), *args)
@@ -116,7 +90,7 @@ def rig(gpu_nodes: int = 2, pod_start: float = 0) -> Iterator[Rig]:
     with tempfile.TemporaryDirectory(prefix="mlrack-bench-") as folder:
         sandbox = Sandbox(Path(folder) / "sandbox")
         try:
-            sandbox.up(gpu_nodes, pod_start, end_with_caller=True)
+            sandbox.up(gpu_nodes, pod_start, mixed_runtimes=True, end_with_caller=True)
             (sandbox.home / "cache").mkdir()
             (sandbox.home / "cache" / "tools").symlink_to(cache_dir() / "tools")
             yield Rig(sandbox, mirror.absolute())

@@ -1,11 +1,14 @@
 """A pipeline that trains on a GPU through the queue, and fails when the training does.
 
-The SDK needs an older `kubernetes` package than mlrack, so give it an environment of its own:
+The SDK pins many packages, so give it an environment of its own:
 
     python3 -m venv kfp && kfp/bin/pip install kfp==2.17.0
     kfp/bin/python pipeline.py pipeline.yaml
 
 Then upload pipeline.yaml in the UI, or pass it to `kfp.Client().create_run_from_pipeline_package`.
+
+The step installs kfp from PyPI as it starts. Without internet, give `dsl.component` your
+`pip_index_urls`, or an image that has kfp and `install_kfp_package=False`.
 """
 
 import sys
@@ -29,8 +32,10 @@ print("loss", loss.item())
 
 
 @dsl.component(base_image="docker.io/library/python:3.12.8-slim")
-def train(namespace: str, queue: str, image: str, script: str, gpus: int) -> str:
-    """Creates a PyTorchJob, waits for its end, and returns its name."""
+def train(
+    namespace: str, queue: str, image: str, script: str, gpus: int, log: dsl.Output[dsl.Artifact]
+) -> str:
+    """Creates a PyTorchJob, waits for its end, keeps its log, and returns its name."""
     # The SDK ships this function alone, so its imports are inside it.
     import json
     import os
@@ -45,14 +50,15 @@ def train(namespace: str, queue: str, image: str, script: str, gpus: int) -> str
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     jobs = f"{server}/apis/kubeflow.org/v1/namespaces/{namespace}/pytorchjobs"
+    pods = f"{server}/api/v1/namespaces/{namespace}/pods"
 
-    def call(url, body=None):
+    def call(url, body=None, parse=json.loads):
         token = (account / "token").read_text()  # Read each time: it is renewed while we wait.
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
         try:
             with urllib.request.urlopen(request, context=tls, timeout=60) as answer:
-                return json.load(answer)
+                return parse(answer.read())
         except urllib.error.HTTPError as error:
             raise RuntimeError(error.read().decode()) from None
 
@@ -85,6 +91,7 @@ def train(namespace: str, queue: str, image: str, script: str, gpus: int) -> str
         if "Failed" in holding:
             raise RuntimeError(f"PyTorchJob {name} failed: {holding['Failed'].get('message')}")
         if "Succeeded" in holding:
+            Path(log.path).write_bytes(call(f"{pods}/{name}-master-0/log", parse=bytes))
             return name
         time.sleep(2)
 

@@ -24,7 +24,8 @@ stack_release = "2026.08"
 # A fixed quota instead. What is left out is still sized from the nodes.
 # cluster_queues = [{"name": "gpu-clusterqueue", "quota": {"gpu": {"gpu": 4, "memory": "256Gi"}}}]
 
-# A namespace, a quota, roles and a queue for each group: see docs/teams.md.
+# A namespace, a quota, roles and a queue for each group: see docs/teams.md. To remove the last
+# one, write `teams = []`. A setting that is merely missing takes nothing away.
 # teams = [
 #     {"name": "vision", "owner": "owner@example.com", "contributors": ["second@example.com"],
 #      "quota": {"cpu": 5, "memory": "10Gi", "gpu": 1, "claims": 5, "storage": "40Gi"}},
@@ -36,6 +37,9 @@ stack_release = "2026.08"
 # Pipelines' UI on port 30080 of every node. It has no login.
 # pipelines_node_ports = True
 
+# A backup before each rebuild, and each upgrade of Pipelines: see docs/backup.md.
+# backup_folder = "/srv/backups"
+
 # Change any object before it is applied.
 # kueue_patches = [
 #     {"kind": "Deployment", "metadata": {"name": "kueue-controller-manager"},
@@ -44,6 +48,9 @@ stack_release = "2026.08"
 
 # Leave a field to whoever changes it.
 # ignore_fields = [{"kind": "Deployment", "name": "ml-pipeline-ui", "fields": ["spec.replicas"]}]
+
+# Who hears of failures and drift: see docs/unattended.md.
+# notify = ["json://alerts.example.com/hook"]
 
 # Without internet: see docs/offline.md.
 # mirror = "/srv/mlrack-bundle"

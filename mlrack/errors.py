@@ -1,13 +1,17 @@
-"""Errors that a user can act on. They are shown without a traceback."""
+"""Errors that a user can act on. They are shown without a traceback, and hold no secret."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+from mlrack.kube.masking import mask_text
 
 
 class MlrackError(Exception):
     """What went wrong, and what to do about it."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
+        cause, remedy = mask_text(cause), mask_text(remedy)
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)
         self.cause = cause
         self.remedy = remedy
@@ -22,6 +26,10 @@ class Problem:
     remedy: str
     warning: bool = False
 
+    def __post_init__(self) -> None:
+        for field in ("subject", "cause", "remedy"):
+            object.__setattr__(self, field, mask_text(getattr(self, field)))
+
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause} {self.remedy}".rstrip()
 
@@ -32,3 +40,22 @@ class ProblemsError(MlrackError):
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(dict.fromkeys(problems))
         super().__init__("\n".join(map(str, self.problems)))
+
+
+def caution(subject: str, cause: str, remedy: str) -> Problem:
+    return Problem(subject, cause, remedy, warning=True)
+
+
+@contextmanager
+def explained(failure: str, remedy: str) -> Iterator[None]:
+    """Makes an OSError an error for the user: `failure`, and the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise MlrackError(f"{failure}: {error.strerror}.", remedy) from None
+
+
+def some(names: Iterable[object], shown: int = 3) -> str:
+    """The first few, and how many more there are."""
+    texts = list(map(str, names))
+    return ", ".join(texts[:shown]) + (f" and {len(texts) - shown} more" if texts[shown:] else "")

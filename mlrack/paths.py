@@ -1,8 +1,11 @@
-"""Where mlrack keeps its local files. All of them can be deleted."""
+"""Where mlrack keeps its tasks, and its local files. Those can all be deleted."""
 
 import os
 import tempfile
 from pathlib import Path
+
+#: The components, a folder each.
+TASKS = Path(__file__).with_name("tasks")
 
 
 def _folder(name: str, xdg_variable: str, xdg_default: str) -> Path:
@@ -15,8 +18,12 @@ def cache_dir() -> Path:
     return _folder("cache", "XDG_CACHE_HOME", ".cache")
 
 
+def state_dir() -> Path:
+    return _folder("", "XDG_STATE_HOME", ".local/state")
+
+
 def sandbox_dir() -> Path:
-    return _folder("", "XDG_STATE_HOME", ".local/state") / "sandbox"
+    return state_dir() / "sandbox"
 
 
 def write_atomic(path: Path, content: bytes, mode: int = 0o644) -> None:

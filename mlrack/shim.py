@@ -1,35 +1,120 @@
-"""Lets pyinfra take a folder as its inventory, which it otherwise fails on."""
+"""Fits pyinfra to mlrack: it takes a folder as its inventory, and spares a short run some work."""
 
+import atexit
+import gc
+import inspect
+import sys
+import warnings
 from pathlib import Path
-from typing import Any
-
-import pyinfra_cli.cli
-from pyinfra.api.exceptions import PyinfraError
-from pyinfra.api.inventory import Inventory
-from pyinfra_cli.exceptions import CliError, UnexpectedExternalError
-from pyinfra_cli.inventory import make_inventory as _make_inventory
+from traceback import walk_tb
+from typing import TYPE_CHECKING, Any
 
 from mlrack.errors import MlrackError
-from mlrack.tuning import tune_interpreter
+
+if TYPE_CHECKING:
+    from pyinfra.api.inventory import Inventory
+
+_ANSIBLE_SUFFIXES = (".ini", ".yml", ".yaml")
+_REMEDIES = {
+    SyntaxError: "Check the quotes, brackets and commas there.",
+    NameError: "Put text in quotes, and write True, False and None with a capital.",
+    UnicodeError: "Save the file as UTF-8.",
+    Exception: "Correct it. The line and Python's message may hold a secret, and are not shown.",
+}
 
 
-def make_inventory(name: str, **options: Any) -> Inventory:
-    """A folder stands for the hosts.py in it."""
-    path = Path(name) / "hosts.py" if Path(name).is_dir() else Path(name)
-    if path.suffix == ".py" and not path.is_file():  # pyinfra would take it for a host's name.
-        raise CliError(f"There is no {path}. Name an inventory file, or a folder with a hosts.py.")
+#: The inventory that this process was given. pyinfra does not keep it.
+inventory_path = Path("inventory/hosts.py")
+
+
+def make_inventory(name: str, **options: Any) -> "Inventory":
+    """A folder stands for the hosts.py in it. Errors never quote the site's files."""
+    from pyinfra.api.exceptions import PyinfraError
+    from pyinfra_cli.exceptions import CliError, UnexpectedExternalError
+    from pyinfra_cli.inventory import make_inventory as _make_inventory
+
+    global inventory_path
+    path = inventory_path = Path(name) / "hosts.py" if Path(name).is_dir() else Path(name)
+    # pyinfra would take it for a host's name.
+    if path.suffix in (".py", *_ANSIBLE_SUFFIXES) and not path.is_file():
+        beside = Path(name).glob("*") if Path(name).is_dir() else ()
+        for other in sorted(beside):
+            if other.suffix in _ANSIBLE_SUFFIXES or other.name == "hosts":
+                raise _not_python(other)
+        raise MlrackError(
+            f"There is no {path}. Name an inventory file, or a folder with a hosts.py."
+        )
     try:
-        inventory: Inventory = _make_inventory(str(path) if path.is_file() else name, **options)
-    except UnexpectedExternalError as error:
-        if isinstance(error.exception, MlrackError):
-            raise CliError(str(error.exception)) from None
-        raise
-    except MlrackError as error:
-        raise PyinfraError(str(error)) from None
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            inventory: Inventory = _make_inventory(str(path) if path.is_file() else name, **options)
+    except (MlrackError, PyinfraError, CliError) as error:
+        raise MlrackError(str(error)) from None
+    except Exception as error:
+        inner = error.exception if isinstance(error, UnexpectedExternalError) else error
+        if isinstance(inner, MlrackError):
+            raise inner from None
+        file, line = _place(inner, error)
+        if path.suffix != ".py" and path.is_file() and file in (None, str(path)):
+            raise _not_python(path) from None
+        where = f"{file or path}, line {line}" if line else file or path
+        remedy = next(text for kind, text in _REMEDIES.items() if isinstance(inner, kind))
+        remedy = remedy if file else "Make each group a list of hosts, as in inventory/example.py."
+        raise MlrackError(f"{where}: {type(inner).__name__}.", remedy) from None
     return inventory
+
+
+def _place(inner: BaseException, outer: BaseException) -> tuple[str | None, int | None]:
+    """The file that pyinfra was reading, if any, and the line."""
+    if isinstance(inner, SyntaxError) and Path(inner.filename or "").is_file():
+        return inner.filename, inner.lineno
+    frames = [*walk_tb(outer.__traceback__), *walk_tb(inner.__traceback__)]
+    files = [each.f_locals["filename"] for each, _ in frames if each.f_code.co_name == "exec_file"]
+    file = files[-1] if files else None
+    lines = [line for frame, line in frames if frame.f_code.co_filename == file]
+    return file, lines[-1] if lines else None
+
+
+def _not_python(path: Path) -> MlrackError:
+    return MlrackError(
+        f"{path} is not Python, and Ansible's inventories are not read: list its hosts in a "
+        "hosts.py, as control_plane, gpu_nodes and workers (see inventory/example.py)."
+    )
+
+
+def _show_warning(*details: Any, **_: Any) -> None:
+    """Python's own would print the line."""
+    category, file, line = details[1:4]
+    print(f"{file}, line {line}: {category.__name__}.", file=sys.stderr)
 
 
 def prepare_pyinfra() -> None:
     """Call it from config.py, which pyinfra runs before it loads the inventory."""
-    pyinfra_cli.cli.make_inventory = make_inventory
+    import pyinfra_cli.cli
+    from pyinfra_cli.exceptions import CliError
+
+    def for_pyinfra(name: str, **options: Any) -> "Inventory":
+        try:
+            return make_inventory(name, **options)
+        except MlrackError as error:
+            raise CliError(str(error)) from None
+
+    pyinfra_cli.cli.make_inventory = for_pyinfra
     tune_interpreter()
+
+
+def tune_interpreter() -> None:
+    # pyinfra turns bytecode files off, so a checkout would be compiled anew on every run.
+    sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
+    # Nearly all that is allocated is modules and manifests, which live until the end.
+    gc.set_threshold(500_000, 50, 100)
+    atexit.register(gc.freeze)
+
+
+def know_callers() -> None:
+    """pyinfra inspects the stack for each operation and host. For a file that is no module, such
+    as deploy.py, `inspect` would search all modules every time."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        name = frame.f_globals.get("__name__", "")
+        inspect.modulesbyfile.setdefault(frame.f_code.co_filename, name)

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlrack import sources
 from mlrack.component import Component
 from mlrack.errors import MlrackError
+from mlrack.facts import HostFacts
+from mlrack.images import adjust_images
 from mlrack.kube.client import Client
 from mlrack.kube.live import Live
+from mlrack.kube.masking import mask_text
 from mlrack.kube.objects import Obj
 from mlrack.kube.record import Record, read_record, write_record
 from mlrack.kube.wait import Waiter
 from mlrack.settings import Settings
 from mlrack.templating import render_objects
-
-if TYPE_CHECKING:
-    from mlrack.facts import HostFacts
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Machine:
     groups: frozenset[str]
     settings: Settings
     #: None for a host that is unreachable or outside --limit.
-    facts: "HostFacts | None"
+    facts: HostFacts | None
 
 
 class Site:
@@ -81,20 +81,20 @@ class Site:
 
     def upstream(self, component: Component) -> list[Obj]:
         """The component's sources, rendered. The objects are the caller's to change."""
-        return sources.load(
-            component.sources,
-            component.version(self.settings),
-            source=getattr(self.settings, f"{component.name}_source", component.source),
-            values=getattr(self.settings, f"{component.name}_values", component.values),
-            mirror=self.mirror,
-            warn=self.warn,
-        )
+        source, values = component.origin(self.settings)
+        own = {"source": source, "values": values, "mirror": self.mirror, "warn": self.warn}
+        return sources.load(component.sources, component.version(self.settings), **own)
 
     def render(self, template: str | Path, /, **values: Any) -> list[Obj]:
         return render_objects(template, **values)
 
+    def adjust_images(self, objects: list[Obj]) -> None:
+        """Give them the registry, pull policy and pull secrets of the settings."""
+        pulling = (self.settings.image_pull_policy, self.settings.image_pull_secrets)
+        adjust_images(objects, self.settings.image_registry, *pulling)
+
     def warn(self, text: str) -> None:
-        if text not in self.warnings:
+        if (text := mask_text(text)) not in self.warnings:
             self.warnings.append(text)
             self.on_warning(text)
 
@@ -120,4 +120,4 @@ class Site:
         """Store the record, with the notes, if it differs. Call it under the lock."""
         if (record := self.with_notes(record)) != self.record:
             write_record(self.cluster, record)
-            self.live.forget()
+            self.live.put(("record",), record)

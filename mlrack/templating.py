@@ -18,15 +18,13 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 def render_text(template: str | Path, /, **values: Any) -> str:
     """A name is looked up in templates/, and a Path is read as it is."""
-    folder, name = (
-        (template.parent, template.name) if isinstance(template, Path) else (_FOLDER, template)
-    )
+    path = template if isinstance(template, Path) else None
+    folder, name = (path.parent, path.name) if path else (_FOLDER, str(template))
     return _environment(folder).get_template(name).render(values)
 
 
 def render_objects(template: str | Path, /, **values: Any) -> list[Obj]:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return [obj for obj in yaml.load_all(render_text(template, **values), loader) if obj]
+    return [obj for obj in yaml.load_all(render_text(template, **values), yaml.CSafeLoader) if obj]
 
 
 def _as_json(value: Any) -> str:

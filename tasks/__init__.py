@@ -1,1 +1,5 @@
-"""One file a component or host concern: all that is particular to it."""
+"""A folder for each component, and `hosts` for the machines."""
+
+from mlrack.deploy.loading import refuse_to_run_a_task_file
+
+refuse_to_run_a_task_file()

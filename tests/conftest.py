@@ -1,13 +1,23 @@
 """Fixtures for all of mlrack's own tests."""
 
 import os
-from pathlib import Path
 
 import pytest
 
-from tests.support.clusters import CHECKOUT, Sandboxes
+from tests.support.clusters import CHECKOUT, MIRROR, Sandboxes
 from tests.support.deploying import STANDINS, converge
+from tests.support.lab import LAB
 from tests.support.needs import require
+
+#: What `make test` runs, beside tests that are marked `quick`.
+QUICK = ("unit", "cluster/test_engine.py", "hosts/test_crio.py", "hosts/test_preparation.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.is_relative_to(CHECKOUT / "tests" / path) for path in QUICK):
+            item.add_marker("quick")
 
 
 @pytest.fixture
@@ -66,9 +76,8 @@ def snapshot(tmp_path_factory):
 @pytest.fixture(scope="session")
 def upstream():
     """A mirror of upstream's real manifests."""
-    mirror = Path(os.environ.get("MLRACK_MIRROR") or CHECKOUT.parent / "shared" / "upstream")
-    require(mirror.is_dir(), "upstream's manifests need ../shared/upstream or MLRACK_MIRROR")
-    return mirror
+    require(MIRROR.is_dir(), "upstream's manifests need ../shared/upstream or MLRACK_MIRROR")
+    return MIRROR
 
 
 @pytest.fixture(scope="session")
@@ -96,6 +105,21 @@ def deployed(clone_deployed, new_sandbox):
 @pytest.fixture(scope="module")
 def module_deployed(clone_deployed, new_module_sandbox):
     return clone_deployed(new_module_sandbox)
+
+
+@pytest.fixture(scope="session")
+def clone_lab(snapshot, upstream):
+    """`clone_lab(new_sandbox)`: a copy of a cluster that is deployed with `LAB`."""
+
+    def prepare(sandbox):
+        converge(sandbox, **STANDINS, **LAB, mirror=upstream)
+
+    def clone(factory):
+        sandbox = factory(snapshot=snapshot("lab", prepare))
+        sandbox.data = {**STANDINS, **LAB, "mirror": upstream}
+        return sandbox
+
+    return clone
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ spec:
         spec:
           containers:
             - name: pytorch # The operator insists on this name.
+              # For GPUs before Turing, such as a GTX 1080 or a V100, write cuda12.6.
               image: docker.io/pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime
               resources:
                 requests: {cpu: 500m, memory: 2Gi}

@@ -11,6 +11,7 @@ spec:
   runtimeRef:
     name: torch-distributed
   trainer:
+    # For GPUs before Turing, such as a GTX 1080 or a V100, write cuda12.6.
     image: docker.io/pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime
     numNodes: 1
     numProcPerNode: 1 # A number: "1" in quotes is refused.

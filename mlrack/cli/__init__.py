@@ -7,13 +7,17 @@ import click
 
 from mlrack import __version__
 from mlrack.errors import MlrackError
-from mlrack.tuning import tune_interpreter
+from mlrack.shim import tune_interpreter
 
 _COMMANDS = {
     "plan": "Show what a deploy would change.",
     "verify": "Test that the platform works.",
     "doctor": "Say why something does not work.",
     "uninstall": "Remove the platform, and keep its data.",
+    "rebuild": "Check, back up, uninstall, deploy and verify.",
+    "history": "List the last runs that changed something or failed.",
+    "backup": "Back up Pipelines' data, the credentials and the record.",
+    "restore": "Bring a backup back.",
     "render": "Print the final objects.",
     "images": "Print every image, one a line.",
     "bundle": "Write a mirror, for a deploy without internet.",
@@ -36,7 +40,7 @@ class _Commands(click.Group):
             tune_interpreter()
             import pyinfra_cli  # noqa: F401  gevent must patch ssl before anything imports it.
 
-            from mlrack.interrupts import route_ctrl_c
+            from mlrack.run.interrupts import route_ctrl_c
 
             route_ctrl_c()
         command: click.Command = importlib.import_module(f"mlrack.cli.{cmd_name}").command

@@ -7,11 +7,10 @@ import click
 
 from mlrack import pins, sources
 from mlrack.cli.options import inventory_options
-from mlrack.cli.session import open_run
+from mlrack.deploy.session import open_run
 from mlrack.errors import MlrackError, Problem, ProblemsError
-from mlrack.site import Site
+from mlrack.run import Run
 from mlrack.sources.mirror import write_mirror
-from mlrack.tasks.components import components
 
 # Small, and wanted at once on the day that an offline site adds shared storage.
 _STORAGE_DRIVERS = ("csi-nfs", "csi-efs")
@@ -28,7 +27,7 @@ def command(inventory: str, folder: Path, data: tuple[str, ...]) -> None:
         mirror = site.mirror
         if mirror and (mirror.resolve() == folder.resolve() or not mirror.is_dir()):
             mirror = None
-        for wanted in _needed(site):
+        for wanted in _needed(run):
             try:
                 rendered[wanted.key] = wanted, sources.obtain(wanted, mirror, site.warn)
             except MlrackError as error:
@@ -40,13 +39,13 @@ def command(inventory: str, folder: Path, data: tuple[str, ...]) -> None:
     click.echo(f"To deploy from it, set `mirror` or MLRACK_MIRROR to {folder}.", err=True)
 
 
-def _needed(site: Site) -> Iterator[sources.Wanted]:
+def _needed(run: Run) -> Iterator[sources.SourceRequest]:
+    site = run.site
     released = {version for release in pins.RELEASES.values() for version in release.values()}
-    for component in components(site.settings):
+    for component in run.components():
         if not component.enabled(site.settings):
             continue
-        own = getattr(site.settings, f"{component.name}_source", component.source)
-        values = getattr(site.settings, f"{component.name}_values", component.values)
+        own, values = component.origin(site.settings)
         if own or component.sources:
             version = component.version(site.settings)
             yield from sources.resolve(component.sources, version, own, values)

@@ -7,14 +7,14 @@ from pathlib import Path
 import click
 
 from mlrack.cli.options import inventory_options, json_option
-from mlrack.cli.session import open_run
+from mlrack.deploy.session import open_run
 from mlrack.doctor.archive import check_target, write_archive
 from mlrack.doctor.job_file import examine_file, read_objects
 from mlrack.doctor.one_job import examine_job
-from mlrack.doctor.redaction import redacted
 from mlrack.doctor.report import Report, examine, paragraph
-from mlrack.doctor.scene import Scene
+from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.errors import MlrackError
+from mlrack.kube.masking import MASK, mask_object
 
 _UNCHECKED_SHOWN = 5
 
@@ -50,21 +50,17 @@ def command(
         objects = None if file is None else read_objects(file)
         with open_run(inventory, data, connect_hosts=not objects) as run:
             home = namespace or run.settings.queue_namespace
-            options = [part for item in data for part in ("--data", redacted(item))]
-            scene = Scene(
-                run.site.cluster,
-                run.settings,
-                () if objects else run.site.machines,
-                arguments=[inventory, *options],
-                namespace=None if job is None and file is None else home,
-            )
-            scene.host_errors = {problem.subject: problem.cause for problem in run.problems}
+            options = [part for item in data for part in ("--data", _shown(item))]
+            asked = None if job is None and file is None else home
+            snapshot = ClusterSnapshot.of(run, arguments=[inventory, *options], namespace=asked)
+            snapshot.host_errors = {problem.subject: problem.cause for problem in run.problems}
             if objects:
-                report = examine_file(scene, objects, home)
+                snapshot.machines = []
+                report = examine_file(snapshot, objects, home)
             else:
-                report = examine(scene) if job is None else examine_job(scene, job, namespace)
+                report = examine(snapshot) if job is None else examine_job(snapshot, job, namespace)
             if target:
-                write_archive(scene, report, target)
+                write_archive(snapshot, report, target)
                 click.echo(f"Wrote {target}. Look through it before you pass it on.", err=True)
     except MlrackError as error:
         if as_json:
@@ -75,6 +71,13 @@ def command(
     else:
         _show(report, "Healthy: no finding." if job is None and file is None else "No finding.")
     sys.exit(report.exit_status)
+
+
+def _shown(option: str) -> str:
+    """A JSON patch's value may go anywhere, so nothing says whether it is a secret."""
+    key, _, value = option.partition("=")
+    shown = MASK if '"operations"' in value else mask_object({key: value})[key]
+    return f"{key}={shown}"
 
 
 def _show(report: Report, all_well: str) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from mlrack.cli.options import inventory_options
-from mlrack.cli.session import open_run
+from mlrack.deploy.session import open_run
 from mlrack.images import list_images
 from mlrack.verify.workloads import all_objects
 

@@ -1,9 +1,13 @@
 """The arguments that commands share."""
 
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
+
+from mlrack.errors import MlrackError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,3 +21,15 @@ def inventory_options(function: F) -> F:
 
 def json_option(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
+
+
+def yes_option(function: F) -> F:
+    return click.option("-y", "--yes", is_flag=True, help="Do not ask.")(function)
+
+
+def confirm(question: str) -> None:
+    with suppress(click.Abort):
+        if click.confirm(question, err=True):
+            return
+    hint = "" if sys.stdin.isatty() else "Give -y where nobody can answer."
+    raise MlrackError("Nothing was removed.", hint)

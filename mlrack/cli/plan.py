@@ -2,35 +2,36 @@
 
 import json
 import sys
-from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 import click
-from pyinfra_cli.util import load_func
 
-from mlrack import stages
 from mlrack.cli.options import inventory_options, json_option
-from mlrack.cli.session import open_run
-from mlrack.display import change_lines
+from mlrack.deploy.session import open_run
+from mlrack.deploy.verdict import site_operations
 from mlrack.errors import MlrackError
-from mlrack.lifecycle.report import reporting
+from mlrack.kube.changes import Change
+from mlrack.kube.display import plan_lines
+from mlrack.lifecycle.report import listed_changes, reporting
 from mlrack.run import Run
 
 
 @click.command("plan")
 @inventory_options
 @json_option
+@click.option("--full", is_flag=True, help="Show every object and field, CRD schemas too.")
 @reporting("plan", succeeds_with=(0, 2))
-def command(inventory: str, data: tuple[str, ...], as_json: bool) -> None:
+def command(inventory: str, data: tuple[str, ...], as_json: bool, full: bool) -> None:
     """Show what a deploy would change, and write nothing.
 
     Exits with 0 when converged, 2 when changes are due, and 1 on an error.
     """
     try:
-        with open_run(inventory, data) as run:
-            # The deploy's own stages, which pyinfra only asks what they would do.
-            load_func(run.state, stages.everything)
+        with open_run(inventory, data, plan=True) as run:
+            for operation in site_operations(run):
+                if operation.idempotent:
+                    change = Change("run", operation.name, note=f"on {', '.join(operation.hosts)}")
+                    run.changes.setdefault("deploy.py", []).append(change)
     except MlrackError as error:
         if as_json:
             click.echo(json.dumps(_document(None, str(error)), indent=2))
@@ -40,34 +41,34 @@ def command(inventory: str, data: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(_document(run, failure), indent=2))
     else:
-        _show(run, complete=not failure)
+        for name in _not_counted(run):
+            click.echo(f"Not counted, since it runs every time or on a condition: {name}")
+        _show(run, complete=not failure, full=full)
     if failure:
         raise MlrackError(failure, "Check that they run, and that SSH to them works.")
     sys.exit(2 if run.changes else 0)
 
 
 def _document(run: Run | None, error: str | None) -> dict[str, Any]:
-    changes = [
-        {"component": heading, **asdict(change)}
-        for heading, listed in (run.changes if run else {}).items()
-        for change in listed
-    ]
+    changes = listed_changes(run)
     return {
         "format": 1,
         "converged": not changes and not error,
         "error": error,
         "changes": changes,
+        "not_counted": _not_counted(run) if run else [],
         "warnings": run.site.warnings if run else [],
     }
 
 
-def _show(run: Run, *, complete: bool) -> None:
-    for heading, changes in run.changes.items():
-        click.secho(heading, bold=True)
-        for line in change_lines(changes, diff=True):
-            click.echo(f"  {line}")
-    counts = Counter(change.action for changes in run.changes.values() for change in changes)
-    if counts:
-        click.echo("\nDue: " + ", ".join(f"{n} {action}" for action, n in counts.items()) + ".")
-    elif complete:
+def _not_counted(run: Run) -> list[str]:
+    return [operation.name for operation in site_operations(run) if not operation.idempotent]
+
+
+def _show(run: Run, *, complete: bool, full: bool) -> None:
+    for line in plan_lines(run.changes, full=full):
+        click.echo(line)
+    if run.held:
+        click.echo("What is held goes ahead once that work has ended, or with disrupt_jobs = True.")
+    if complete and not run.changes:
         click.echo("Converged: a deploy would change nothing.")

@@ -3,8 +3,8 @@
 import click
 
 from mlrack.cli.options import inventory_options
-from mlrack.cli.session import open_run
-from mlrack.kube.masking import masked
+from mlrack.deploy.session import open_run
+from mlrack.kube.masking import mask_object
 from mlrack.yamlfile import dump_documents
 
 
@@ -13,5 +13,5 @@ from mlrack.yamlfile import dump_documents
 def command(inventory: str, data: tuple[str, ...]) -> None:
     """Print the final objects as YAML, with secret values masked."""
     with open_run(inventory, data, need_cluster=False) as run:
-        objects = [masked(obj["kind"], (), obj) for obj in run.stack.objects()]
+        objects = list(map(mask_object, run.stack.objects()))
     click.echo(dump_documents(objects), nl=False)

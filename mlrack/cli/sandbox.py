@@ -7,7 +7,7 @@ import click
 
 from mlrack.errors import MlrackError
 from mlrack.sandbox import Sandbox
-from mlrack.tools import program
+from mlrack.sources.tools import program
 
 
 @click.group("sandbox")
@@ -25,18 +25,17 @@ def command() -> None:
     metavar="SECONDS",
     help="How long a pod takes to start; at first 0.",
 )
-def up(gpu_nodes: int | None, pod_start: float | None) -> None:
+@click.option("--mixed-runtimes", is_flag=True, help="In a new sandbox: containerd beside cri-o.")
+def up(gpu_nodes: int | None, pod_start: float | None, mixed_runtimes: bool) -> None:
     """Start the sandbox, or change the one that runs."""
     if pod_start is not None and not math.isfinite(pod_start):
-        raise click.BadParameter(
-            f"{pod_start} is not a number of seconds.", None, None, "--pod-start"
-        )
-    sandbox = Sandbox().up(gpu_nodes, pod_start)
+        cause = f"{pod_start} is not a number of seconds."
+        raise click.BadParameter(cause, param_hint="--pod-start")
+    sandbox = Sandbox().up(gpu_nodes, pod_start, mixed_runtimes=mixed_runtimes)
     nodes = sandbox.nodes.values()
     with_gpus = sum(1 for node in nodes if node.gpus)
-    click.echo(
-        f"The sandbox runs in {sandbox.folder} (nodes: {len(nodes)}, with GPUs: {with_gpus})."
-    )
+    counts = f"nodes: {len(nodes)}, with GPUs: {with_gpus}"
+    click.echo(f"The sandbox runs in {sandbox.folder} ({counts}).")
     click.echo('Look around: eval "$(mlrack sandbox env)"; kubectl get nodes')
     click.echo("Stop it:     mlrack sandbox down")
 

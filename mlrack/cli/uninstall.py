@@ -1,30 +1,23 @@
 """`mlrack uninstall`"""
 
-import logging
-import sys
 from collections import Counter
-from contextlib import suppress
+from dataclasses import replace
 
 import click
-import pyinfra
-from pyinfra import logger
-from pyinfra.api.exceptions import PyinfraError
-from pyinfra.api.operations import run_ops
-from pyinfra.api.state import StateStage
 from pyinfra_cli.util import load_func
 
-from mlrack import stages
-from mlrack.cli.options import inventory_options
-from mlrack.cli.session import open_run
-from mlrack.display import change_lines
+from mlrack.cli.options import confirm, inventory_options, yes_option
+from mlrack.deploy.session import begin_executing, execute, open_run
 from mlrack.errors import MlrackError, ProblemsError
+from mlrack.kube.display import change_lines
+from mlrack.kube.history import HISTORY
 from mlrack.lifecycle import report
 from mlrack.lifecycle.uninstall import Uninstall, uninstall_steps
-from mlrack.operations.cluster import cluster_step
+from mlrack.operations.cluster import converge
+from mlrack.preflight import slips
 from mlrack.run import Run
 from mlrack.stack import Stack
-from mlrack.tasks import hosts
-from mlrack.tasks.components import components
+from mlrack.tasks.hosts.removal import remove_our_files
 
 # Deleting these loses nothing that a deploy does not bring back, so they are only counted.
 _NAMED_KINDS = ("Namespace", "PersistentVolume", "PersistentVolumeClaim", "Profile", "Secret")
@@ -32,7 +25,7 @@ _NAMED_KINDS = ("Namespace", "PersistentVolume", "PersistentVolumeClaim", "Profi
 
 @click.command("uninstall")
 @inventory_options
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@yes_option
 @click.option(
     "--delete-data",
     is_flag=True,
@@ -44,34 +37,47 @@ def command(
 ) -> None:
     """Remove what mlrack installed, from the cluster and the hosts. Data stays by default."""
     with report.reporting("uninstall") as notes, open_run(inventory, data) as run:
-        if problems := list(report.check(run.settings)):
+        errors = (problem for problem in report.check(run.settings) if not problem.warning)
+        if problems := [
+            *errors,
+            *(replace(p, warning=False) for p in slips.empty_only(run.settings)),
+        ]:
             raise ProblemsError(problems)
         if run.leader is None:
             raise MlrackError("No host can be reached.", "Check that SSH to them works.")
-        run.stack = Stack(run.site, components(run.settings), render=False)
-        steps = list(uninstall_steps(run.stack, delete_data=delete_data, delete_jobs=delete_jobs))
+        # `only` may name a component whose line deploy.py has lost.
+        everything = Stack(run.site, run.components(), render=False)
+        stack = everything.listing(run.settings.only or run.listed)
+        steps = list(uninstall_steps(stack, delete_data=delete_data, delete_jobs=delete_jobs))
+        left = [name for name in run.site.record.components if not stack.is_selected(name)]
+        whole = not run.settings.only
 
         def uninstall() -> None:
-            for step in steps:
-                cluster_step(step)
-            if not run.settings.only:
-                hosts.remove(run)
+            converge(run, "Remove the components", steps, barrier=True)
+            if whole and not left:
+                remove_our_files()
 
-        # Otherwise pyinfra pairs the hosts' operations by number, and the leader has more.
-        pyinfra.is_cli = True
+        run.state.check_for_changes = True
         load_func(run.state, uninstall)
-        _show(run, Uninstall(run.stack, delete_data=delete_data))
+        _show(run, Uninstall(stack, delete_data=delete_data))
+        if whole and left:
+            click.echo(
+                f"deploy.py does not list {', '.join(left)}, so that stays, and the hosts' files "
+                f"with it. To remove it, give --data only={','.join(left)}."
+            )
         if run.changes:
             if not yes:
-                _ask()
-            logger.setLevel(logging.INFO)
-            stages.attend(run)
-            stages.exit_on_signals()
-            run.state.add_callback_handler(notes)
-            run.state.set_stage(StateStage.Execute)
+                confirm("Go ahead?")
+            begin_executing(run, notes)
             run.state.config.FAIL_PERCENT = 0  # A failure leaves the hosts' files in place.
-            with suppress(PyinfraError):
-                run_ops(run.state)
+            if execute(run) and not run.site.record.components:
+                run.logbook = None
+                run.site.cluster.delete(HISTORY)
+        if "" in run.failures:
+            raise MlrackError(
+                f"The uninstall is incomplete: {run.failures[''].cause.splitlines()[0]}",
+                "Mend that. A new run goes on from here.",
+            )
         if failed := sorted({*(h.name for h in run.state.failed_hosts), *_unread(run)}):
             raise MlrackError(
                 f"The uninstall is incomplete: it failed on {', '.join(failed)}.",
@@ -105,13 +111,3 @@ def _show(run: Run, step: Uninstall) -> None:
             click.echo(f"  {ref}  ({reason})")
     if not run.changes:
         click.echo("There is nothing to remove.")
-
-
-def _ask() -> None:
-    try:
-        agreed = click.confirm("Go ahead?", err=True)
-    except click.Abort:
-        agreed = False
-    if not agreed:
-        hint = "" if sys.stdin.isatty() else "Give -y where nobody can answer."
-        raise MlrackError("Nothing was removed.", hint)

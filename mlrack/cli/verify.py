@@ -11,8 +11,8 @@ import click
 import pytest
 
 from mlrack.cli.options import inventory_options, json_option
-from mlrack.cli.session import open_run
-from mlrack.errors import MlrackError
+from mlrack.deploy.session import open_run
+from mlrack.errors import MlrackError, explained, some
 from mlrack.lifecycle.report import reporting
 from mlrack.verify.results import FAILED, NOT_EXECUTED, PASSED, Results
 from mlrack.verify.suite import Suite
@@ -56,7 +56,7 @@ def command(
             _start_file(junit)
         with open_run(inventory, data) as run:
             suite = Suite(run, quick=quick, checks=checks)
-            _run(suite, junit)
+            run_suite(suite, junit)
     except MlrackError as error:
         if as_json:
             click.echo(json.dumps(Results().as_json(str(error)), indent=2))
@@ -64,26 +64,20 @@ def command(
     if as_json:
         click.echo(json.dumps(suite.results.as_json(), indent=2))
     else:
-        _show(suite.results)
+        show(suite.results)
     sys.exit(128 + suite.signal if suite.signal else int(suite.results.counts()[FAILED] > 0))
 
 
 def _start_file(path: Path) -> None:
     """Now, so that a wrong path costs no run, and an old report cannot pass for this one's."""
-    try:
+    with explained(f"Cannot write {path}", "Give --junit another path."):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")
-    except OSError as error:
-        cause = f"Cannot write {path}: {error.strerror}."
-        raise MlrackError(cause, "Give --junit another path.") from None
 
 
-def _run(suite: Suite, junit: Path | None) -> None:
-    arguments = [
-        str(_SUITE),
-        "--capture=no",
-        *([f"--junitxml={junit.absolute()}"] if junit else []),
-    ]
+def run_suite(suite: Suite, junit: Path | None = None) -> None:
+    arguments = [str(_SUITE), "--capture=no"]
+    arguments += [f"--junitxml={junit.absolute()}"] if junit else []
     with redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
         # Options and plugins meant for other suites could leave checks out.
         patch.delenv("PYTEST_ADDOPTS", raising=False)
@@ -98,16 +92,14 @@ def _run(suite: Suite, junit: Path | None) -> None:
         raise MlrackError(f"The suite could not run:\n{output.getvalue()}")
 
 
-def _show(results: Results) -> None:
+def show(results: Results) -> None:
     rows: dict[tuple[str, str, str, str], list[str]] = {}
     for result in results.checks:
         key = (result.check, result.outcome, result.reason, result.details)
         rows.setdefault(key, []).extend(filter(None, [result.subject]))
     width = max((len(check) for check, *_ in rows), default=0)
     for (check, outcome, reason, details), subjects in rows.items():
-        named = ", ".join(subjects[:_NAMED_SUBJECTS])
-        if len(subjects) > _NAMED_SUBJECTS:
-            named += f" and {len(subjects) - _NAMED_SUBJECTS} more"
+        named = some(subjects, _NAMED_SUBJECTS)
         word = click.style(f"{outcome:<12}", fg=_COLOURS.get(outcome, "yellow"))
         click.echo(f"{word}  {check:<{width}}  {': '.join(filter(None, (named, reason)))}".rstrip())
         if details:

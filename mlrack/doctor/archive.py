@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from mlrack import __version__
-from mlrack.doctor.cases import cases, owner_of
 from mlrack.doctor.layout import is_watched, platform_namespaces
 from mlrack.doctor.report import Report
-from mlrack.doctor.scene import KINDS, Scene, name_of, namespace_of
 from mlrack.doctor.scrubbing import Scrubber
-from mlrack.errors import MlrackError
-from mlrack.gpus import was_executed
-from mlrack.kube.objects import Obj, dig
+from mlrack.doctor.snapshot import KINDS, ClusterSnapshot
+from mlrack.doctor.troubled_pods import owner_of, troubled_pods
+from mlrack.errors import MlrackError, explained
+from mlrack.kube.masking import mask_message
+from mlrack.kube.objects import Obj, dig, name_of, namespace_of
 from mlrack.kube.parallel import each
 from mlrack.kube.record import RECORD
 from mlrack.kube.transport import ApiError
 from mlrack.paths import write_atomic
+from mlrack.tasks.gpu_operator.devices import was_executed
 from mlrack.yamlfile import dump_documents
 
 FORMAT = 1
@@ -35,42 +36,40 @@ def check_target(path: Path) -> None:
         raise MlrackError(f"There is no folder {path.parent}.", "Name a file in one that exists.")
 
 
-def write_archive(scene: Scene, report: Report, path: Path) -> None:
+def write_archive(cluster: ClusterSnapshot, report: Report, path: Path) -> None:
     scrubber = Scrubber()
     # Their values are read only to be struck out wherever else they appear.
-    secrets = _list(scene, "Secret", fields="type!=helm.sh/release.v1")
+    secrets = _list(cluster, "Secret", fields="type!=helm.sh/release.v1")
     scrubber.learn(secrets or [])
-    hosts = {m.name: asdict(m.facts) if m.facts else None for m in scene.machines}
+    hosts = {m.name: asdict(m.facts) if m.facts else None for m in cluster.machines}
     files: dict[str, Any] = {
         "report.json": report.document(),
-        "settings.json": scrubber.configuration(scene.settings.model_dump(mode="json")),
+        "settings.json": scrubber.configuration(cluster.settings.model_dump(mode="json")),
         "hosts.json": json.loads(json.dumps(hosts, default=sorted)),
     }
-    for kind, objects in _objects(scene):
+    for kind, objects in _objects(cluster):
         if objects:
             files[f"objects/{kind}.yaml"] = list(map(scrubber.object, objects))
     if secrets is None:
-        scene.could_not_check("Logs are left out, since they could not be searched for Secrets.")
+        cluster.could_not_check("Logs are left out, since they could not be searched for Secrets.")
     else:
-        files |= _logs(scene)
+        files |= _logs(cluster)
     files["about.json"] = {
         "format": FORMAT,
         "mlrack": __version__,
-        "kubernetes": scene.client.version(),
-        "created": scene.now.isoformat(timespec="seconds"),
-        "left_out": scene.unchecked,
+        "kubernetes": cluster.client.version(),
+        "created": cluster.now.isoformat(timespec="seconds"),
+        "left_out": cluster.unchecked,
     }
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for name, content in sorted(files.items()):
-            data = _text(name, scrubber.finish(content)).encode(errors="replace")
+        for name, content in sorted(scrubber.finish(files).items()):
+            data = _text(name, content).encode(errors="replace")
             entry = tarfile.TarInfo(f"mlrack-support/{name}")
-            entry.size, entry.mtime, entry.mode = len(data), int(scene.now.timestamp()), 0o600
+            entry.size, entry.mtime, entry.mode = len(data), int(cluster.now.timestamp()), 0o600
             archive.addfile(entry, io.BytesIO(data))
-    try:
+    with explained(f"Cannot write {path}", "Name another file."):
         write_atomic(path, packed.getvalue(), 0o600)
-    except OSError as error:
-        raise MlrackError(f"Cannot write {path}: {error.strerror}.", "Name another file.") from None
 
 
 def _text(name: str, content: Any) -> str:
@@ -80,49 +79,48 @@ def _text(name: str, content: Any) -> str:
 
 
 def _list(
-    scene: Scene, kind: str, namespace: str | None = None, fields: str = ""
+    cluster: ClusterSnapshot, kind: str, namespace: str | None = None, fields: str = ""
 ) -> list[Obj] | None:
     try:
-        return scene.client.list(*KINDS[kind], namespace, fields=fields)
+        return cluster.client.list(*KINDS[kind], namespace, fields=fields)
     except ApiError as error:
-        scene.could_not_check(error.cause)
+        cluster.could_not_check(error.cause)
         return None
 
 
-def _objects(scene: Scene) -> Iterator[tuple[str, list[Obj]]]:
+def _objects(cluster: ClusterSnapshot) -> Iterator[tuple[str, list[Obj]]]:
     for kind in KINDS.keys() - _LEFT_OUT:
-        found = scene.readable(kind)
-        yield kind, [obj for obj in found if not namespace_of(obj) or is_watched(scene, obj)]
-    wanted = [(namespace, "") for namespace in sorted({*platform_namespaces(scene), "auth"})]
+        found = cluster.readable(kind)
+        yield kind, [obj for obj in found if not namespace_of(obj) or is_watched(cluster, obj)]
+    wanted = [(namespace, "") for namespace in sorted({*platform_namespaces(cluster), "auth"})]
     wanted.append((RECORD.namespace, f"metadata.name={RECORD.name}"))
-    configs = (
-        obj for where, fields in wanted for obj in _list(scene, "ConfigMap", where, fields) or []
-    )
+    configs = (obj for place in wanted for obj in _list(cluster, "ConfigMap", *place) or [])
     yield "ConfigMap", [obj for obj in configs if name_of(obj) != "kube-root-ca.crt"]
 
 
-def _logs(scene: Scene) -> dict[str, str]:
+def _logs(cluster: ClusterSnapshot) -> dict[str, str]:
     """Of one pod for each owner: those in trouble first, then the components'."""
-    if not (pods := scene.readable("Pod")):
+    if not (pods := cluster.readable("Pod")):
         return {}
     chosen: dict[str, tuple[Obj, str]] = {}
-    for case in cases(scene):
-        if case.ending and was_executed(case.pod):
-            chosen.setdefault(owner_of(case.pod), (case.pod, case.container["name"]))
+    for troubled in troubled_pods(cluster):
+        if troubled.ending and was_executed(troubled.pod):
+            chosen.setdefault(owner_of(troubled.pod), (troubled.pod, troubled.container["name"]))
     for pod in pods:
         owner = owner_of(pod)
         lasting = owner.startswith(("Deployment/", "DaemonSet/"))
         running = dig(pod, "status", "phase") == "Running"
-        if lasting and running and namespace_of(pod) in platform_namespaces(scene):
+        if lasting and running and namespace_of(pod) in platform_namespaces(cluster):
             chosen.setdefault(owner, (pod, pod["spec"]["containers"][0]["name"]))
 
     def read(entry: tuple[Obj, str]) -> tuple[str, str]:
         pod, container = entry
         name = f"logs/{namespace_of(pod)}/{name_of(pod)}.{container}.log"
         try:
-            return name, scene.client.logs(
+            log = cluster.client.logs(
                 name_of(pod), namespace_of(pod), container=container, tail=_LOG_LINES
             )
+            return name, mask_message(log, pod)
         except ApiError as error:
             return name, f"The log could not be read: {error.cause}\n"
 

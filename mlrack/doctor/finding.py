@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mlrack.doctor.scene import Scene
+    from mlrack.doctor.snapshot import ClusterSnapshot
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,11 @@ class Finding:
     rule: str = ""
     #: Further subjects with the same cause.
     also: Sequence[str] = ()
+    #: What follows from it, and will mend with it. The report fills it in.
+    consequences: Sequence["Finding"] = ()
 
 
-Check = Callable[["Scene"], Iterable[Finding]]
+Check = Callable[["ClusterSnapshot"], Iterable[Finding]]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlrack.doctor.report import Report, conclude, run_rules
 from mlrack.doctor.rules import FILE_RULES
-from mlrack.doctor.scene import Scene
+from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.errors import MlrackError
 from mlrack.kube.objects import Obj, dig
 from mlrack.yamlfile import read_documents
@@ -31,21 +31,21 @@ def read_objects(path: str | Path) -> list[Obj]:
     return objects
 
 
-def examine_file(scene: Scene, objects: list[Obj], namespace: str) -> Report:
+def examine_file(cluster: ClusterSnapshot, objects: list[Obj], namespace: str) -> Report:
     """Objects that name no namespace are checked in `namespace`."""
     for obj in objects:
         metadata = {"name": obj["metadata"].get("generateName", "") + "x", **obj["metadata"]}
-        resource = scene.client.resource(obj["apiVersion"], obj["kind"])
+        resource = cluster.client.resource(obj["apiVersion"], obj["kind"])
         if resource and not resource.namespaced:
             metadata.pop("namespace", None)
         elif not metadata.get("namespace"):
             metadata["namespace"] = namespace
-        scene.documents.append({**obj, "metadata": metadata})
-    symptoms = run_rules(scene, FILE_RULES)
-    report = conclude(scene, symptoms)
+        cluster.documents.append({**obj, "metadata": metadata})
+    symptoms = run_rules(cluster, FILE_RULES)
+    report = conclude(cluster, symptoms)
     if not any(symptom.needs for symptom in symptoms):
         return report
     # The file may be right, and the cluster at fault.
     own = set(map(id, symptoms))
-    deeper = conclude(scene, [*run_rules(scene), *symptoms], lambda found: id(found) in own)
+    deeper = conclude(cluster, [*run_rules(cluster), *symptoms], lambda found: id(found) in own)
     return replace(deeper, unchecked=report.unchecked)

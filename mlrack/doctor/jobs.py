@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mlrack.doctor.layout import QUEUE_LABEL, is_watched
-from mlrack.doctor.refusals import is_finished
-from mlrack.doctor.scene import KINDS, Scene, namespace_of, subject
-from mlrack.kube.objects import Obj, Ref, dig, labels
+from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
+from mlrack.kube.jobs import is_finished
+from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, namespace_of, owners
 
 #: Seconds in which a new job's controllers should have acted.
 JUST_CREATED = 60
-#: The kinds, by the names of `scene.KINDS`, and the component that runs each.
+#: The kinds, by the names of `snapshot.KINDS`, and the component that runs each.
 JOB_KINDS = {
     "TrainJob": "trainer_v2",
     "PyTorchJob": "trainer_v1",
@@ -24,7 +24,7 @@ JOB_KINDS = {
 
 @dataclass
 class Job:
-    scene: Scene
+    cluster: ClusterSnapshot
     obj: Obj
 
     @property
@@ -41,12 +41,12 @@ class Job:
 
     @property
     def is_new(self) -> bool:
-        return self.scene.age(self.obj["metadata"]["creationTimestamp"]) < JUST_CREATED
+        return self.cluster.age(self.obj["metadata"]["creationTimestamp"]) < JUST_CREATED
 
     @cached_property
     def family(self) -> list[Obj]:
         """Itself, and all that it owns, however indirectly."""
-        children = self.scene.once("children", lambda: _children(self.scene))
+        children = self.cluster.once("children", lambda: _children(self.cluster))
         members = {self.obj["metadata"]["uid"]: self.obj}
         todo = list(members)
         while todo:
@@ -62,7 +62,7 @@ class Job:
 
     def owned(self, kind: str) -> list[Obj]:
         """Raises where the kind cannot be read, so that no rule takes that for absence."""
-        self.scene.all(kind)
+        self.cluster.all(kind)
         return [member for member in self.family[1:] if member["kind"] == kind]
 
 
@@ -72,44 +72,36 @@ def kind_of(obj: Obj) -> str:
     return next((name for name in JOB_KINDS if KINDS[name] == found), "")
 
 
-def all_jobs(scene: Scene) -> list[Job]:
+def all_jobs(cluster: ClusterSnapshot) -> list[Job]:
     """Those that people made, and not the JobSet and the Jobs beneath a TrainJob."""
 
     def find() -> list[Job]:
-        objects = [obj for kind in JOB_KINDS for obj in scene.readable(kind)]
+        objects = [obj for kind in JOB_KINDS for obj in cluster.readable(kind)]
         uids = {obj["metadata"]["uid"] for obj in objects}
+        own = (obj for obj in objects if not any(owner["uid"] in uids for owner in owners(obj)))
         return [
-            Job(scene, obj)
-            for obj in objects
-            if not any(owner["uid"] in uids for owner in _owners(obj))
-            and not obj["metadata"].get("deletionTimestamp")
-            and is_watched(scene, obj)
+            Job(cluster, obj) for obj in own if not is_deleted(obj) and is_watched(cluster, obj)
         ]
 
-    return scene.once("jobs", find)
+    return cluster.once("jobs", find)
 
 
-def open_jobs(scene: Scene, kind: str = "") -> list[Job]:
-    return [job for job in all_jobs(scene) if kind in ("", job.kind) and not is_finished(job.obj)]
+def open_jobs(cluster: ClusterSnapshot, kind: str = "") -> list[Job]:
+    return [job for job in all_jobs(cluster) if kind in ("", job.kind) and not is_finished(job.obj)]
 
 
-def runtime_of(scene: Scene, train_job: Obj) -> tuple[str, Obj | None]:
+def runtime_of(cluster: ClusterSnapshot, train_job: Obj) -> tuple[str, Obj | None]:
     """The subject of the runtime that it names, and that runtime."""
     ref = dig(train_job, "spec", "runtimeRef", default={})
     kind = "TrainingRuntime" if ref.get("kind") == "TrainingRuntime" else "ClusterTrainingRuntime"
     namespace, name = namespace_of(train_job) if kind == "TrainingRuntime" else "", ref.get("name")
-    return str(Ref("", kind, namespace, str(name))), scene.find(kind, str(name), namespace)
+    return str(Ref("", kind, namespace, str(name))), cluster.find(kind, str(name), namespace)
 
 
-def _owners(obj: Obj) -> list[Obj]:
-    owners: list[Obj] = dig(obj, "metadata", "ownerReferences", default=[])
-    return owners
-
-
-def _children(scene: Scene) -> dict[str, list[Obj]]:
+def _children(cluster: ClusterSnapshot) -> dict[str, list[Obj]]:
     children = defaultdict(list)
     for kind in ("JobSet", "Job", "Pod", "Workload", "PodGroup"):
-        for obj in scene.readable(kind):
-            for owner in _owners(obj):
+        for obj in cluster.readable(kind):
+            for owner in owners(obj):
                 children[owner["uid"]].append(obj)
     return children

@@ -1,17 +1,13 @@
 """Where the components live, and which objects are the platform's business."""
 
-from typing import NamedTuple
-
-from mlrack.doctor.scene import Scene, name_of, namespace_of, subject
-from mlrack.kube.objects import COMPONENT, Obj, containers, dig, labels, pod_specs
+from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, containers, dig, labels, name_of, namespace_of, pod_specs
+from mlrack.kube.serving import with_ready_pods
+from mlrack.tasks.gpu_operator.setup import followed
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-TRAINING_GROUPS = (
-    "kubeflow.org/",
-    "trainer.kubeflow.org/",
-    "jobset.x-k8s.io/",
-    "batch.volcano.sh/",
-)
+TRAINING_GROUPS = tuple({KINDS[kind][0] for kind in ("TFJob", "TrainJob", "JobSet", "VolcanoJob")})
 _TRAINING_LABELS = frozenset(
     {
         COMPONENT,
@@ -24,72 +20,30 @@ _TRAINING_LABELS = frozenset(
 )
 
 
-# The GPU Operator's pods on a node, by their label `app`. Each waits for those before it.
-DRIVER = "nvidia-driver-daemonset"
-TOOLKIT = "nvidia-container-toolkit-daemonset"
-VALIDATOR = "nvidia-operator-validator"
-PLUGIN = "nvidia-device-plugin-daemonset"
+def platform_namespaces(cluster: ClusterSnapshot) -> set[str]:
+    return {location.namespace for location in cluster.locations.values()}
 
 
-class Home(NamedTuple):
-    title: str
-    namespace: str
-    #: The Deployments that it cannot do without.
-    controllers: tuple[str, ...]
-    #: Kinds that it defines.
-    kinds: tuple[str, ...] = ()
-
-
-HOMES = {
-    "gpu_operator": Home("The GPU Operator", "gpu-operator", ("gpu-operator",), ("ClusterPolicy",)),
-    "local_path": Home("local-path", "local-path-storage", ("local-path-provisioner",)),
-    "volcano": Home(
-        "Volcano",
-        "volcano-system",
-        ("volcano-admission", "volcano-controllers", "volcano-scheduler"),
-        ("Queue", "PodGroup"),
-    ),
-    "trainer_v1": Home("Trainer v1", "kubeflow", ("training-operator",), ("PyTorchJob", "TFJob")),
-    "trainer_v2": Home(
-        "Trainer v2",
-        "kubeflow-system",
-        ("kubeflow-trainer-controller-manager",),
-        ("TrainJob", "ClusterTrainingRuntime", "JobSet"),
-    ),
-    "kueue": Home(
-        "Kueue",
-        "kueue-system",
-        ("kueue-controller-manager",),
-        ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload"),
-    ),
-    "pipelines": Home("Pipelines", "kubeflow", ("ml-pipeline", "workflow-controller")),
-}
-
-
-def platform_namespaces(scene: Scene) -> set[str]:
-    return {home.namespace for name, home in HOMES.items() if scene.enabled(name)}
-
-
-def watched_namespaces(scene: Scene) -> set[str]:
+def watched_namespaces(cluster: ClusterSnapshot) -> set[str]:
     """The components', the jobs' and the teams'."""
 
     def find() -> set[str]:
-        ours = (obj for obj in scene.readable("Namespace") if COMPONENT in labels(obj))
+        ours = (obj for obj in cluster.readable("Namespace") if COMPONENT in labels(obj))
         return {
-            *platform_namespaces(scene),
-            *scene.settings.job_namespaces,
-            *(team.name for team in getattr(scene.settings, "teams", ())),
-            *(obj["metadata"]["name"] for obj in ours),
+            *platform_namespaces(cluster),
+            *cluster.settings.job_namespaces,
+            *(team.name for team in getattr(cluster.settings, "teams", ())),
+            *(name_of(obj) for obj in ours),
         }
 
-    return scene.once("watched namespaces", find)
+    return cluster.once("watched namespaces", find)
 
 
-def is_watched(scene: Scene, obj: Obj) -> bool:
+def is_watched(cluster: ClusterSnapshot, obj: Obj) -> bool:
     """Other software on the cluster may be broken without the platform being so."""
     return (
-        namespace_of(obj) in watched_namespaces(scene)
-        or subject(obj) in scene.focus
+        namespace_of(obj) in watched_namespaces(cluster)
+        or subject(obj) in cluster.focus
         or obj["apiVersion"].startswith(TRAINING_GROUPS)
         or not _TRAINING_LABELS.isdisjoint(labels(obj))
         or any(map(gpus_asked, pod_specs(obj)))
@@ -99,28 +53,21 @@ def is_watched(scene: Scene, obj: Obj) -> bool:
 def gpus_asked(pod_spec: Obj) -> list[str]:
     """The names of the GPU resources that it asks for."""
     limits = (dig(c, "resources", "limits", default={}) for c in containers(pod_spec))
-    return [
-        name
-        for amounts in limits
-        for name, amount in amounts.items()
-        if name.startswith("nvidia.com/") and str(amount) != "0"
-    ]
+    asked = (name for amounts in limits for name, amount in amounts.items() if str(amount) != "0")
+    return [name for name in asked if name.startswith("nvidia.com/")]
 
 
-def operand(pod: Obj) -> str:
-    """Which of the GPU Operator's pods on a node it is; empty for any other."""
-    app = labels(pod).get("app", "")
-    if app.startswith(DRIVER):  # A precompiled driver's is named after its kernel.
-        return DRIVER
-    return app if app.startswith(("nvidia-", "gpu-feature-discovery")) else ""
+def gpu_policy(cluster: ClusterSnapshot) -> Obj:
+    return followed(cluster.all("ClusterPolicy"))
 
 
-def gpu_policy(scene: Scene) -> Obj:
-    """The ClusterPolicy that the operator follows; empty where there is none."""
-    policies = scene.all("ClusterPolicy")
-    return next((found for found in policies if dig(found, "status", "state") != "ignored"), {})
+def is_served(cluster: ClusterSnapshot, namespace: str, name: str) -> bool:
+    if not (service := cluster.find("Service", name, namespace)):
+        return False
+    served = cluster.once("served", lambda: with_ready_pods(cluster.all("EndpointSlice")))
+    return (namespace, name) in served or dig(service, "spec", "type") == "ExternalName"
 
 
-def controller(scene: Scene, name: str) -> Obj | None:
+def controller(cluster: ClusterSnapshot, name: str) -> Obj | None:
     """The Deployment, in whichever namespace: an install by hand may have chosen another."""
-    return next((found for found in scene.all("Deployment") if name_of(found) == name), None)
+    return next((found for found in cluster.all("Deployment") if name_of(found) == name), None)

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 from mlrack.doctor.finding import Finding
 from mlrack.doctor.jobs import JOB_KINDS, Job
-from mlrack.doctor.refusals import is_finished, is_suspended
 from mlrack.doctor.report import Report, conclude, run_rules
-from mlrack.doctor.scene import Scene, name_of, namespace_of
+from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import dig
+from mlrack.kube.jobs import is_finished, is_suspended
+from mlrack.kube.objects import dig, name_of, namespace_of, owners
 from mlrack.kube.pods import pod_trouble
 from mlrack.settings.types import suggest
 
 _KINDS = {kind.lower(): kind for kind in JOB_KINDS} | {"vcjob": "VolcanoJob"}
 
 
-def examine_job(scene: Scene, name: str, namespace: str | None) -> Report:
-    job = _find(scene, name, namespace)
-    scene.focus = set(job.subjects)
-    report = conclude(scene, run_rules(scene), lambda found: found.subject in scene.focus)
+def examine_job(cluster: ClusterSnapshot, name: str, namespace: str | None) -> Report:
+    job = _find(cluster, name, namespace)
+    cluster.focus = set(job.subjects)
+    report = conclude(cluster, run_rules(cluster), lambda found: found.subject in cluster.focus)
     if report.findings:
         return report
     state, settled = _state(job)
@@ -29,12 +29,12 @@ def examine_job(scene: Scene, name: str, namespace: str | None) -> Report:
         state,
         [trouble.reason for trouble in map(pod_trouble, job.owned("Pod")[:3]) if trouble],
         "",
-        scene.kubectl("describe", on=job.obj),
+        cluster.kubectl("describe", on=job.obj),
         normal=True,
         rule="job-state",
     )
     # What could not be looked at matters only while there is something to explain.
-    notes = [*report.notes, *conclude(scene, [note]).notes]
+    notes = [*report.notes, *conclude(cluster, [note]).notes]
     return replace(report, notes=notes, unchecked=[] if settled else report.unchecked)
 
 
@@ -51,36 +51,27 @@ def _state(job: Job) -> tuple[str, bool]:
     return "It is starting, and nothing is in its way. A large image takes minutes to pull.", False
 
 
-def _find(scene: Scene, text: str, namespace: str | None) -> Job:
+def _find(cluster: ClusterSnapshot, text: str, namespace: str | None) -> Job:
     word, _, name = text.rpartition("/")
     kind = _KINDS.get(word.lower().removesuffix("s"))
     if word and not kind:
         raise MlrackError(f"{word!r} is not a kind of job.", f"Use one of {', '.join(_KINDS)}.")
     kinds = [kind] if kind else list(JOB_KINDS)
-    known = [
-        (each, obj)
-        for each in kinds
-        for obj in scene.readable(each)
-        if namespace in (None, namespace_of(obj))
-    ]
+    listed = ((each, obj) for each in kinds for obj in cluster.readable(each))
+    known = [(each, obj) for each, obj in listed if namespace in (None, namespace_of(obj))]
     named = [(each, obj) for each, obj in known if name_of(obj) == name]
     # A TrainJob's JobSet has the same name.
     uids = {obj["metadata"]["uid"] for _, obj in named}
-    named = [
-        (each, obj)
-        for each, obj in named
-        if not any(o["uid"] in uids for o in dig(obj, "metadata", "ownerReferences", default=[]))
-    ]
+    named = [(each, obj) for each, obj in named if not any(o["uid"] in uids for o in owners(obj))]
     if len(named) > 1:
         choices = (f"{each.lower()}/{name} -n {namespace_of(obj)}" for each, obj in named)
         raise MlrackError(f"Several jobs are named {name}.", f"Say which: {', '.join(choices)}.")
     if not named:
         where = f"in {namespace}" if namespace else "in any namespace"
-        if scene.unchecked:
-            cause = f"Found no job {name!r} {where}: {scene.unchecked[0]}"
+        if cluster.unchecked:
+            cause = f"Found no job {name!r} {where}: {cluster.unchecked[0]}"
             raise MlrackError(cause, "Name its namespace with --namespace.")
         names = sorted({name_of(obj) for _, obj in known})[:200]
-        raise MlrackError(
-            f"There is no job {name!r} {where}.", suggest(name, names) if names else ""
-        )
-    return Job(scene, named[0][1])
+        remedy = suggest(name, names) if names else ""
+        raise MlrackError(f"There is no job {name!r} {where}.", remedy)
+    return Job(cluster, named[0][1])

@@ -1,33 +1,20 @@
 """What a job asks for, and the most that a ClusterQueue could ever give."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from decimal import Decimal
 
+from mlrack.kube.amounts import Amounts, quotas, requests, total
 from mlrack.kube.objects import Obj, dig
-from mlrack.kube.quantity import format_quantity, parse_quantity
-
-Amounts = dict[str, Decimal]
+from mlrack.kube.quantity import format_quantity
 
 
 def demand(pod_sets: Iterable[tuple[int, Obj]]) -> Amounts:
-    """The sum over (count, pod spec). A limit counts where there is no request."""
-    total: Amounts = defaultdict(Decimal)
-    for count, spec in pod_sets:
-        for container in spec.get("containers") or []:
-            given = (dig(container, "resources", key, default={}) for key in ("limits", "requests"))
-            for name, amount in {k: v for amounts in given for k, v in amounts.items()}.items():
-                total[name] += count * parse_quantity(amount)
-    return dict(total)
+    """The sum over (count, pod spec)."""
+    return total({k: count * n for k, n in requests(spec).items()} for count, spec in pod_sets)
 
 
 def nominal(cluster_queue: Obj) -> Amounts:
-    total: Amounts = defaultdict(Decimal)
-    for group in dig(cluster_queue, "spec", "resourceGroups", default=[]):
-        for flavor in group.get("flavors") or []:
-            for resource in flavor.get("resources") or []:
-                total[resource["name"]] += parse_quantity(resource["nominalQuota"])
-    return dict(total)
+    return dict(total({name: amount} for (_, name), amount in quotas(cluster_queue).items()))
 
 
 def can_borrow(cluster_queue: Obj) -> bool:

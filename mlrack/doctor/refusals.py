@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from mlrack.doctor.finding import Finding
 from mlrack.doctor.layout import is_watched
-from mlrack.doctor.scene import Scene, last_seen, namespace_of, subject
-from mlrack.kube.objects import Obj, condition, dig, is_true
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.jobs import is_finished, is_suspended
+from mlrack.kube.objects import Obj, condition, is_true, namespace_of, owners
+from mlrack.kube.pods import last_seen
 
 # Kubernetes, Trainer v1 and JobSet each have their own reason for it.
 _REASONS = ("FailedCreate", "FailedCreatePod", "JobCreationFailed")
@@ -27,28 +29,27 @@ class Refusal:
         return [f"pods of {self.subject}", f"new pods in {namespace_of(self.obj)}"]
 
     def finding(self, cause: str, remedy: str, command: str, needs: Iterable[str] = ()) -> Finding:
-        return Finding(
-            self.subject, cause, [self.message], remedy, command, self.breaks, list(needs)
-        )
+        evidence = [self.message]
+        return Finding(self.subject, cause, evidence, remedy, command, self.breaks, list(needs))
 
 
-def refusals(scene: Scene) -> list[Refusal]:
-    return scene.once("refusals", lambda: list(_refusals(scene)))
+def refusals(cluster: ClusterSnapshot) -> list[Refusal]:
+    return cluster.once("refusals", lambda: list(_refusals(cluster)))
 
 
-def _refusals(scene: Scene) -> Iterator[Refusal]:
-    for deployment in scene.readable("Deployment"):
-        if is_true(deployment, "ReplicaFailure") and is_watched(scene, deployment):
+def _refusals(cluster: ClusterSnapshot) -> Iterator[Refusal]:
+    for deployment in cluster.readable("Deployment"):
+        if is_true(deployment, "ReplicaFailure") and is_watched(cluster, deployment):
             yield Refusal(deployment, condition(deployment, "ReplicaFailure").get("message", ""))
     for kind in _CREATORS:
-        for obj in scene.readable(kind):
-            event = next((e for e in scene.events(obj) if e.get("reason") in _REASONS), None)
+        for obj in cluster.readable(kind):
+            event = next((e for e in cluster.events(obj) if e.get("reason") in _REASONS), None)
             # Events outlive their cause by an hour.
-            if event and _lacks_pods(scene, obj, last_seen(event)) and is_watched(scene, obj):
+            if event and _lacks_pods(cluster, obj, last_seen(event)) and is_watched(cluster, obj):
                 yield Refusal(obj, event.get("message", ""))
 
 
-def _lacks_pods(scene: Scene, obj: Obj, refused_at: str) -> bool:
+def _lacks_pods(cluster: ClusterSnapshot, obj: Obj, refused_at: str) -> bool:
     status = obj.get("status", {})
     if obj["kind"] == "DaemonSet":
         wanted = status.get("desiredNumberScheduled", 0)
@@ -62,17 +63,6 @@ def _lacks_pods(scene: Scene, obj: Obj, refused_at: str) -> bool:
     uid = obj["metadata"]["uid"]
     return not any(
         child["metadata"]["creationTimestamp"] > refused_at
-        for child in scene.readable("Job" if obj["kind"] == "JobSet" else "Pod")
-        if any(o["uid"] == uid for o in dig(child, "metadata", "ownerReferences", default=[]))
+        for child in cluster.readable("Job" if obj["kind"] == "JobSet" else "Pod")
+        if any(o["uid"] == uid for o in owners(child))
     )
-
-
-def is_finished(job: Obj) -> bool:
-    phase = dig(job, "status", "state", "phase")
-    return phase in ("Completed", "Failed", "Aborted", "Terminated") or any(
-        is_true(job, name) for name in ("Complete", "Completed", "Succeeded", "Failed", "Finished")
-    )
-
-
-def is_suspended(job: Obj) -> bool:
-    return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from mlrack.doctor.finding import Finding, Rule
-from mlrack.doctor.redaction import one_line
-from mlrack.doctor.scene import Scene
-from mlrack.errors import MlrackError
+from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.errors import MlrackError, some
+from mlrack.kube.display import one_line
 from mlrack.kube.objects import Obj
 from mlrack.kube.transport import Unreachable
 
 FORMAT = 1
-_NAMED_SUBJECTS = 3
+_CONSEQUENCES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -39,56 +39,59 @@ class Report:
         }
 
 
-def examine(scene: Scene) -> Report:
-    return conclude(scene, run_rules(scene))
+def examine(cluster: ClusterSnapshot) -> Report:
+    return conclude(cluster, run_rules(cluster))
 
 
-def run_rules(scene: Scene, rules: Iterable[Rule] | None = None) -> list[Finding]:
+def run_rules(cluster: ClusterSnapshot, rules: Iterable[Rule] | None = None) -> list[Finding]:
     """Every symptom, consequences included. A rule that fails hides no other."""
     from mlrack.doctor.rules import RULES
 
     found = []
     for rule in RULES if rules is None else rules:
-        if rule.component and not scene.enabled(rule.component):
+        if rule.component and not cluster.enabled(rule.component):
             continue
         try:
-            for finding in rule.check(scene):
+            for finding in rule.check(cluster):
                 found.append(replace(finding, rule=rule.name))
         except Unreachable:
             raise
         except MlrackError as error:
-            scene.could_not_check(error.cause)
+            cluster.could_not_check(error.cause)
         except Exception as error:
-            scene.could_not_check(f"Rule {rule.name} failed, which is a bug in mlrack: {error!r}")
+            cluster.could_not_check(f"Rule {rule.name} failed, which is a bug in mlrack: {error!r}")
     return found
 
 
 def conclude(
-    scene: Scene, symptoms: list[Finding], wanted: Callable[[Finding], bool] = lambda _: True
+    cluster: ClusterSnapshot,
+    symptoms: list[Finding],
+    wanted: Callable[[Finding], bool] = lambda _: True,
 ) -> Report:
-    """The root causes of the wanted symptoms, in the order of the rules."""
+    """The root causes of the wanted symptoms: first those that explain others."""
     # When a deploy fails, what it had still to do is missing, and so is all that follows.
-    roots = [root for root in _roots(symptoms, wanted) if not (root.absence and scene.deploying)]
-    merged = _merged(roots)
-    return Report(
-        [finding for finding in merged if not finding.normal],
-        [finding for finding in merged if finding.normal],
-        list(map(one_line, scene.unchecked)),
-    )
+    roots = [root for root in _roots(symptoms, wanted) if not (root.absence and cluster.deploying)]
+    merged = sorted(_merged(roots), key=lambda finding: not finding.consequences)
+    faults, notes = ([each for each in merged if each.normal == normal] for normal in (False, True))
+    return Report(faults, notes, list(map(one_line, cluster.unchecked)))
 
 
 def paragraph(finding: Finding) -> str:
-    named = [finding.subject, *finding.also]
-    more = len(named) - _NAMED_SUBJECTS
-    subjects = ", ".join(named[:_NAMED_SUBJECTS]) + (f" and {more} more" if more > 0 else "")
+    causes: dict[str, str] = {}
+    for each in finding.consequences:  # The rules' order puts the most telling first.
+        causes.setdefault(some([each.subject, *each.also]), each.cause)
+    follows = [f"{subjects}: {cause}" for subjects, cause in causes.items()]
+    if (more := len(follows) - _CONSEQUENCES_SHOWN) > 0:
+        follows[_CONSEQUENCES_SHOWN:] = [f"and {more} more"]
     rows = [
         ("cause", finding.cause),
         *(("" if index else "evidence", line) for index, line in enumerate(finding.evidence)),
         ("remedy", finding.remedy),
         ("next", finding.command),
+        *(("" if index else "so also", line) for index, line in enumerate(follows)),
     ]
     lines = (f"  {label + ':' if label else '':10}{text}" for label, text in rows if text)
-    return "\n".join([f"{subjects} [{finding.rule}]", *lines])
+    return "\n".join([f"{some([finding.subject, *finding.also])} [{finding.rule}]", *lines])
 
 
 def _roots(symptoms: list[Finding], wanted: Callable[[Finding], bool]) -> list[Finding]:
@@ -123,11 +126,15 @@ def _roots(symptoms: list[Finding], wanted: Callable[[Finding], bool]) -> list[F
                 del roots[earlier]
             roots[index] = reached
             explained |= reached
-    return [
-        symptoms[index]
-        for index, reached in roots.items()
-        if any(wanted(symptoms[each]) for each in reached)
-    ]
+
+    def folded(root: int, reached: set[int]) -> Finding:
+        # Another rule's view of the same subject is no news.
+        others = (symptoms[index] for index in sorted(reached))
+        own = symptoms[root].subject
+        return replace(symptoms[root], consequences=[s for s in others if s.subject != own])
+
+    chosen = {index for index, symptom in enumerate(symptoms) if wanted(symptom)}
+    return [folded(index, reached) for index, reached in roots.items() if reached & chosen]
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
@@ -146,6 +153,7 @@ def _merged(findings: list[Finding]) -> list[Finding]:
                 cause=one_line(first.cause),
                 evidence=tuple(filter(None, map(one_line, first.evidence))),
                 remedy=one_line(first.remedy),
+                consequences=_merged([each for found in group for each in found.consequences]),
             )
         )
     return merged
@@ -159,4 +167,8 @@ def _entry(finding: Finding) -> Obj:
         "evidence": list(finding.evidence),
         "remedy": finding.remedy,
         "command": finding.command,
+        "consequences": [
+            {"rule": each.rule, "subjects": [each.subject, *each.also], "cause": each.cause}
+            for each in finding.consequences
+        ],
     }

@@ -4,28 +4,28 @@ from collections.abc import Iterator
 
 from mlrack.doctor.finding import Finding
 from mlrack.doctor.jobs import runtime_of
-from mlrack.doctor.scene import Scene, name_of, subject
-from mlrack.kube.objects import Obj, dig, labels, pod_specs
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.objects import Obj, dig, labels, name_of, pod_specs
 
 _STEP = "trainer.kubeflow.org/trainjob-ancestor-step"
 
 
-def runtime_missing(scene: Scene, train_job: Obj) -> Iterator[Finding]:
-    name, runtime = runtime_of(scene, train_job)
+def runtime_missing(cluster: ClusterSnapshot, train_job: Obj) -> Iterator[Finding]:
+    name, runtime = runtime_of(cluster, train_job)
     if runtime is None:
-        known = ", ".join(map(name_of, scene.all("ClusterTrainingRuntime")))
+        known = ", ".join(map(name_of, cluster.all("ClusterTrainingRuntime")))
         yield Finding(
             subject(train_job),
             f"Its runtimeRef names {name}, which does not exist.",
             [f"the ClusterTrainingRuntimes: {known or 'none'}"],
             "Name one of those. A runtimeRef cannot be changed, so submit the job again.",
-            scene.kubectl("get", "clustertrainingruntimes"),
+            cluster.kubectl("get", "clustertrainingruntimes"),
             needs=[name, "trainer_v2"],
         )
 
 
-def runtime_faults(scene: Scene, train_job: Obj) -> Iterator[Finding]:
-    name, runtime = runtime_of(scene, train_job)
+def runtime_faults(cluster: ClusterSnapshot, train_job: Obj) -> Iterator[Finding]:
+    name, runtime = runtime_of(cluster, train_job)
     if runtime is None:
         return
     for cause, evidence in _faults(runtime):
@@ -35,7 +35,7 @@ def runtime_faults(scene: Scene, train_job: Obj) -> Iterator[Finding]:
             [f"{name} {evidence}"],
             "Correct the runtime, then submit the job again. torch-distributed-volcano, as a "
             "deploy makes it, shows how.",
-            scene.kubectl("edit", on=runtime),
+            cluster.kubectl("edit", on=runtime),
         )
 
 

@@ -67,12 +67,9 @@ def _imports(survey: Survey, path: str, root: dict[str, Any]) -> list[str]:
         posixpath.normpath(posixpath.join(posixpath.dirname(path), str(pattern)))
         for pattern in (listed if isinstance(listed, list) else [])
     ]
-    return [
-        name
-        for pattern in patterns
-        for name in sorted(survey.bodies("containerd"))
-        if name != path and PurePosixPath(posixpath.normpath(name)).match(pattern)
-    ]
+    names = sorted(survey.bodies("containerd"))
+    files = {name: PurePosixPath(posixpath.normpath(name)) for name in names}
+    return [name for each in patterns for name in files if name != path and files[name].match(each)]
 
 
 def _dump(survey: Survey) -> dict[str, Any]:

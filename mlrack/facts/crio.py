@@ -46,16 +46,12 @@ def parse_crio(survey: Survey) -> Crio:
     forced = tuple(name.strip() for name in given.split(",")) if given else ()
     default = str(options.get("default_runtime", ""))
     missing = set(survey.bodies("missing"))
-    no_runtime = {
-        name: path
-        for name, handler in handlers.items()
-        if (path := str(lookup(handler, "runtime_path"))) in missing
+    programs = {name: str(lookup(handler, "runtime_path")) for name, handler in handlers.items()}
+    no_runtime = {name: path for name, path in programs.items() if path in missing}
+    monitors = {
+        name: _monitor(options, handlers[name]) for name in handlers if name not in no_runtime
     }
-    no_monitor = {
-        name: path
-        for name, handler in handlers.items()
-        if name not in no_runtime and (path := _monitor(options, handler)) in missing
-    }
+    no_monitor = {name: path for name, path in monitors.items() if path in missing}
     return Crio(
         files=tuple(files),
         config_path=config,

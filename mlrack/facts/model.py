@@ -11,7 +11,7 @@ from typing import Literal
 
 #: Who installed the driver or the toolkit.
 Provider = Literal["host", "operator", "none"]
-Flavour = Literal["kubeadm", "k3s", "rke2"]
+Flavour = Literal["kubeadm", "k3s", "rke2", "k0s", "microk8s"]
 Family = Literal["debian", "rhel", "other"]
 
 
@@ -110,6 +110,10 @@ class HostFacts:
     #: The path of the host's own; empty where it has none.
     nvidia_smi: str = ""
     toolkit: Provider = "none"
+    #: Of the host's own; empty where that is not known.
+    toolkit_version: str = ""
+    #: Whether nvidia-cdi-hook is where the operator's toolkit puts it, if only as a link.
+    operator_cdi_hook: bool = False
     nouveau_loaded: bool | None = False
     nouveau_blacklisted: bool | None = False
     secure_boot: bool | None = False
@@ -119,8 +123,12 @@ class HostFacts:
 
     #: None where none of them is installed.
     flavour: Flavour | None = None
-    #: The one that the kubelet uses. None where neither is installed.
+    #: The one that the kubelet uses. None where it is another, or that cannot be told.
     runtime: Literal["cri-o", "containerd"] | None = None
+    #: Why `runtime` is None.
+    runtime_doubt: str = ""
+    #: Whether the distribution of Kubernetes runs it, and not a service of its own.
+    runtime_bundled: bool = False
     runtime_version: str = ""
     runtime_active: bool | None = True
     #: Each is None unless it is the host's runtime.

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from mlrack.errors import MlrackError
 from mlrack.facts import system
@@ -18,7 +18,7 @@ from mlrack.facts.survey import Survey
 if TYPE_CHECKING:
     from pyinfra.api.host import Host
 
-_FLAVOURS: tuple[Flavour, ...] = ("rke2", "k3s", "kubeadm")
+_FLAVOURS: tuple[Flavour, ...] = get_args(Flavour)
 _RUNTIMES: tuple[Literal["cri-o", "containerd"], ...] = ("cri-o", "containerd")
 
 
@@ -38,13 +38,13 @@ def read_facts(host: "Host", folders: Iterable[str] = ()) -> HostFacts:
 
 @cache
 def _script() -> str:
-    return Path(__file__).with_name("survey.sh").read_text()
+    names = ("records.sh", "runtime.sh", "survey.sh")
+    return "\n".join(Path(__file__).with_name(name).read_text() for name in names)
 
 
 def parse_facts(survey: Survey) -> HostFacts:
     runtime = next((name for name in _RUNTIMES if survey.has("runtime", name)), None)
     state = survey.text("runtime", runtime or "")
-    version = re.search(r"\d+\.\d+\.\d+\S*", survey.text("output", "version"))
     crio = parse_crio(survey) if runtime == "cri-o" else None
     own_files = survey.texts("own")
     if crio:
@@ -64,6 +64,8 @@ def parse_facts(survey: Survey) -> HostFacts:
         driver_version=system.driver_version(survey),
         nvidia_smi=survey.text("program", "nvidia-smi"),
         toolkit=system.toolkit(survey),
+        toolkit_version=_version(survey.text("output", "toolkit")),
+        operator_cdi_hook=survey.has("exists", "/usr/local/nvidia/toolkit/nvidia-cdi-hook"),
         nouveau_loaded=system.module_loaded(survey, "nouveau"),
         nouveau_blacklisted=system.nouveau_blacklisted(survey),
         secure_boot=system.secure_boot(survey),
@@ -71,7 +73,9 @@ def parse_facts(survey: Survey) -> HostFacts:
         selinux=system.selinux(survey),
         flavour=next((name for name in _FLAVOURS if survey.has("flavour", name)), None),
         runtime=runtime,
-        runtime_version=version[0] if version else "",
+        runtime_doubt=survey.text("doubt", "runtime"),
+        runtime_bundled=survey.has("setting", "bundled"),
+        runtime_version=_version(survey.text("output", "version")),
         runtime_active=state == "active" if state else None,
         crio=crio,
         containerd=parse_containerd(survey) if runtime == "containerd" else None,
@@ -94,6 +98,11 @@ def parse_facts(survey: Survey) -> HostFacts:
         ),
         unreadable=survey.unreadable,
     )
+
+
+def _version(text: str) -> str:
+    found = re.search(r"\d+\.\d+\.\d+\S*", text)
+    return found[0] if found else ""
 
 
 def _reboot_due(survey: Survey) -> str:

@@ -63,11 +63,10 @@ def _escalation(host: "Host") -> dict[str, Any]:
     """The user's own way to become root, from pyinfra's options and host data; else sudo."""
     from pyinfra.api.arguments import auth_argument_meta
 
-    chosen = {
-        key: value
-        for key, meta in auth_argument_meta.items()
-        if (value := host.data.get(key) or meta.default(host.state.config))
+    given = {
+        k: host.data.get(k) or v.default(host.state.config) for k, v in auth_argument_meta.items()
     }
+    chosen = {key: value for key, value in given.items() if value}
     return chosen if any(key in chosen for key in _ESCALATIONS) else {**chosen, "_sudo": True}
 
 
@@ -76,13 +75,9 @@ def _run(host: "Host", command: str, text: str, timeout: int, **options: Any) ->
     from pyinfra.api.command import StringCommand
 
     try:
+        quiet = {"print_output": False, "print_input": False, **options}
         ok, output = host.run_shell_command(
-            StringCommand(command),
-            print_output=False,
-            print_input=False,
-            _stdin=text,
-            _timeout=timeout,
-            **options,
+            StringCommand(command), _stdin=text, _timeout=timeout, **quiet
         )
     except TimeoutError:
         raise MlrackError(

@@ -1,4 +1,4 @@
-"""The records that survey.sh prints: a kind, a name and a body each."""
+"""The records that survey.sh prints through records.sh: a kind, a name and a body each."""
 
 import os
 from collections import defaultdict

@@ -5,6 +5,8 @@ import os
 import re
 from typing import Literal
 
+import yaml
+
 from mlrack.facts.model import Distribution, Family, Gpu, Provider
 from mlrack.facts.survey import Survey
 
@@ -21,9 +23,8 @@ def distribution(survey: Survey) -> Distribution:
     text = survey.file("/etc/os-release")
     if text == "":
         text = survey.file("/usr/lib/os-release")
-    values = {
-        key: value.strip().strip("\"'") for key, value in re.findall(r"(?m)^(\w+)=(.*)", text or "")
-    }
+    pairs = re.findall(r"(?m)^(\w+)=(.*)", text or "")
+    values = {key: value.strip().strip("\"'") for key, value in pairs}
     names = {values.get("ID", ""), *values.get("ID_LIKE", "").split()}
     family = next((family for family, known in _FAMILIES.items() if names & known), None)
     return Distribution(values.get("ID", ""), values.get("VERSION_ID", ""), family or "other")
@@ -132,8 +133,6 @@ def api_server_proxy(survey: Survey) -> dict[str, str]:
     text = survey.file(path) or ""
     if "_proxy" not in text.lower():
         return {}
-    import yaml
-
     try:
         variables = {
             str(variable["name"]).upper(): str(variable.get("value", ""))
@@ -143,11 +142,8 @@ def api_server_proxy(survey: Survey) -> dict[str, str]:
     except (yaml.YAMLError, LookupError, TypeError, AttributeError):
         survey.unreadable[path] = "it is not a Pod in YAML"
         return {}
-    return {
-        name: re.sub(r"(?s)^(\w+://)?.*@", r"\1", value)
-        for name, value in variables.items()
-        if name in ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-    }
+    names = (name for name in variables if name in ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"))
+    return {name: re.sub(r"(?s)^(\w+://)?.*@", r"\1", variables[name]) for name in names}
 
 
 def _unmasked(survey: Survey, kind: str) -> dict[str, str]:

@@ -22,7 +22,5 @@ def spell_out(obj: Obj) -> None:
             "--mpi-kubectl-delivery-image": image.replace(_OPERATOR, "/kubectl-delivery:"),
         }
         words = container.get("args") or []
-        given = {
-            str(word).partition("=")[0] for word in [*(container.get("command") or []), *words]
-        }
+        given = {str(word).partition("=")[0] for word in (container.get("command") or []) + words}
         container["args"] = words + [f"{flag}={flags[flag]}" for flag in flags if flag not in given]

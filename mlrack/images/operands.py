@@ -70,16 +70,16 @@ def _suffixes(policy: Obj, nodes: Sequence[Obj], precompiled: bool) -> Iterator[
     systems = [
         (*system, dig(node, "status", "nodeInfo", "kernelVersion", default=""))
         for node in with_gpus or nodes
-        if (system := _system(node))
+        if (system := system_of(node))
     ]
     # The validator is the operator's own image, so it tells the operator's version.
     operator = str(dig(policy, "spec", "validator", "version"))
     for name, version, kernel in systems or [(*system, "") for system in _USUAL_SYSTEMS]:
-        tag = _os_tag(name, version, operator)
+        tag = os_tag(name, version, operator)
         yield f"{kernel}-{tag}" if precompiled and kernel else tag
 
 
-def _os_tag(name: str, version: str, operator: str) -> str:
+def os_tag(name: str, version: str, operator: str) -> str:
     """Each line of the operator drops the minor version for more of the Red Hat family."""
     major = version.partition(".")[0]
     if operator.startswith(("v24.", "v25.")):
@@ -91,7 +91,7 @@ def _os_tag(name: str, version: str, operator: str) -> str:
     return name + (major if short else version)
 
 
-def _system(node: Obj) -> tuple[str, str] | None:
+def system_of(node: Obj) -> tuple[str, str] | None:
     """ID and VERSION_ID of os-release. Before the first deploy only the kubelet's text has them."""
     found = labels(node)
     name, version = (found.get(f"{_NFD}system-os_release.{key}") for key in ("ID", "VERSION_ID"))

@@ -9,7 +9,8 @@ from typing import Any
 
 from mlrack.errors import MlrackError
 from mlrack.images.names import looks_like_image
-from mlrack.kube.objects import Obj, dig, ensure
+from mlrack.kube.objects import Obj, dig, ensure, name_of
+from mlrack.yamlfile import dump_documents, parse_documents
 
 _IMAGE_KEY = re.compile(r"image$|^RELATED_IMAGE_", re.IGNORECASE)
 _IMAGE_FLAG = re.compile(r"--?[\w.-]*image", re.IGNORECASE)
@@ -85,7 +86,7 @@ class Rewriter:
                 data[key] = self.rename(text)
             elif isinstance(text, str) and _NAMES_AN_IMAGE.search(text) and _is_data(obj, key):
                 _edit_file(data, key, self._walk)
-        if obj["metadata"]["name"] == _ARGO_CONFIG and "config" not in data:
+        if name_of(obj) == _ARGO_CONFIG and "config" not in data:
             self._argo(ensure(obj, "data"))
 
     def _argo(self, data: Obj) -> None:
@@ -94,22 +95,16 @@ class Rewriter:
             for key in ("executor", "mainContainer"):
                 _edit_file(data, key, lambda part: part.update(imagePullPolicy=self.pull_policy))
         if self.pull_secrets:
-            _edit_file(
-                data, "workflowDefaults", lambda part: self._add_secrets(ensure(part, "spec"))
-            )
+            _edit_file(data, "workflowDefaults", lambda doc: self._add_secrets(ensure(doc, "spec")))
 
 
 def _is_data(config_map: Obj, key: str) -> bool:
     """Scripts and templates are left as they are."""
-    return (
-        key.endswith((".yaml", ".yml", ".json")) or config_map["metadata"]["name"] == _ARGO_CONFIG
-    )
+    return key.endswith((".yaml", ".yml", ".json")) or name_of(config_map) == _ARGO_CONFIG
 
 
 def _edit_file(data: Obj, key: str, edit: Callable[[Obj], None]) -> None:
     """Edit a YAML or JSON file in a ConfigMap. Its text is kept unless its meaning changes."""
-    from mlrack.yamlfile import dump_documents, parse_documents
-
     try:
         before = parse_documents(data.get(key) or "", key) or [{}]
     except MlrackError:
@@ -119,6 +114,5 @@ def _edit_file(data: Obj, key: str, edit: Callable[[Obj], None]) -> None:
         if isinstance(document, dict):
             edit(document)
     if after != before:
-        data[key] = (
-            json.dumps(after[0], indent=2) if key.endswith(".json") else dump_documents(after)
-        )
+        is_json = key.endswith(".json")
+        data[key] = json.dumps(after[0], indent=2) if is_json else dump_documents(after)

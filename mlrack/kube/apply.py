@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from mlrack.errors import MlrackError
-from mlrack.kube.compare import Verdict
+from mlrack.kube.certificates import certificate_fault
+from mlrack.kube.compare import ObjectDiff
 from mlrack.kube.gates import Gone
-from mlrack.kube.masking import scrubbed
+from mlrack.kube.names import INTERCEPTORS, PRODUCES, WORKLOADS
 from mlrack.kube.normalise import is_custom
-from mlrack.kube.objects import WEBHOOK_CONFIGURATIONS, WORKLOADS, Obj, Ref
+from mlrack.kube.objects import Obj, Ref, annotations
 from mlrack.kube.ownership import takeover
 from mlrack.kube.parallel import each
 from mlrack.kube.plan import Planner
@@ -24,7 +25,7 @@ _WAVES = (
     {"LimitRange", "PriorityClass", "ResourceQuota", "RuntimeClass", "StorageClass"},
     _OTHERS,
     WORKLOADS | {"CronJob", "Job", "Pod"},
-    WEBHOOK_CONFIGURATIONS | {"APIService"},
+    INTERCEPTORS,
 )
 # A webhook that has answered once can still drop a call while its endpoints settle.
 _WEBHOOK_SECONDS = 30
@@ -40,29 +41,26 @@ def wave(ref: Ref) -> int:
 
 def apply(planner: Planner, objects: Iterable[Obj], waiter: Waiter) -> None:
     """Write what differs, and nothing else."""
-    due = [verdict for verdict in planner.plan(objects) if verdict.action]
-    due.sort(key=lambda verdict: wave(verdict.ref))
-    try:
-        # Custom resources keep their given order, kind by kind.
-        for _, batch in groupby(due, lambda v: v.ref.kind if is_custom(v.ref) else wave(v.ref)):
-            each(lambda verdict: _converge(planner, verdict, waiter), batch)
-    finally:
-        planner.forget()
+    due = [diff for diff in planner.plan(objects) if diff.action]
+    due.sort(key=lambda diff: wave(diff.ref))
+    # Custom resources keep their given order, kind by kind.
+    for _, batch in groupby(due, lambda v: v.ref.kind if is_custom(v.ref) else wave(v.ref)):
+        each(lambda diff: _converge(planner, diff, waiter), batch)
 
 
-def _converge(planner: Planner, verdict: Verdict, waiter: Waiter) -> None:
+def _converge(planner: Planner, diff: ObjectDiff, waiter: Waiter) -> None:
     deadline = time.monotonic() + min(_WEBHOOK_SECONDS, waiter.timeout)
     conflicts = 0
     # Its dry run may have failed for want of something that an earlier wave has brought.
-    stale = verdict.error is not None
+    stale = diff.error is not None
     while True:
         try:
             if stale:
-                verdict = planner.judge(verdict.desired)
-            if verdict.error:
-                raise verdict.error
-            if verdict.action:
-                _write(planner, verdict, waiter)
+                diff = planner.judge(diff.desired)
+            if diff.error:
+                raise diff.error
+            if diff.action:
+                _write(planner, diff, waiter)
             return
         except ApiError as error:
             stale = True
@@ -73,17 +71,21 @@ def _converge(planner: Planner, verdict: Verdict, waiter: Waiter) -> None:
                 time.sleep(0.5)
             else:
                 raise MlrackError(
-                    f"{verdict.ref} was refused: {scrubbed(error.message, verdict.desired)}",
+                    f"{diff.ref} was refused: {error.message}",
                     "Correct what the message names, then run again.",
                 ) from None
 
 
-def _write(planner: Planner, verdict: Verdict, waiter: Waiter) -> None:
-    client, live = planner.client, verdict.live
-    if live and verdict.action in ("replace", "create"):
-        if verdict.action == "replace":
+def _write(planner: Planner, diff: ObjectDiff, waiter: Waiter) -> None:
+    client, live = planner.client, diff.live
+    if product := annotations(diff.desired).get(PRODUCES):
+        secret = client.get("v1", "Secret", product, diff.ref.namespace)
+        if secret and certificate_fault(secret):  # The Job may fail on what is left of it.
+            client.delete(secret)
+    if live and diff.action in ("replace", "create"):
+        if diff.action == "replace":
             client.delete(live)
         waiter.wait([Gone(live)])
-    elif verdict.takeover and (live := client.reread(verdict.desired)):
-        client.patch(live, takeover(live, verdict.ignored))
-    client.apply(verdict.desired)
+    elif diff.takeover and (live := client.reread(diff.desired)):
+        client.patch(live, takeover(live, diff.ignored))
+    client.apply(diff.desired)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Action = Literal["create", "change", "replace", "delete", "restart", "run", "wait"]
+Action = Literal["create", "change", "replace", "delete", "restart", "run", "wait", "held"]
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ slash ("kueue.x-k8s.io/") for whichever version the server prefers.
 
 import builtins
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mlrack.errors import MlrackError
 from mlrack.kube.credentials import Credentials, read_kubeconfig
 from mlrack.kube.discovery import Discovery, Resource
-from mlrack.kube.objects import MANAGER, Obj, Ref
+from mlrack.kube.names import MANAGER
+from mlrack.kube.objects import Obj, Ref, dig
 from mlrack.kube.transport import USER_AGENT, ApiError, Dial, Transport
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -30,6 +30,8 @@ class Client:
         """`dial` opens the connection in place of TCP. TLS is verified over it all the same."""
         self.transport = Transport(credentials, dial, user_agent)
         self.discovery = Discovery(self.transport)
+        #: Rises with each write. What is cached under an earlier one has expired.
+        self.epoch = 0
 
     @classmethod
     def from_kubeconfig(
@@ -84,27 +86,25 @@ class Client:
             item.update(apiVersion=resource.api_version, kind=kind)
         return items
 
-    def watch(self, api: str, kind: str, *, seconds: int = 300) -> Iterator[tuple[str, Obj]]:
-        """ADDED for all that exists, then each event, until the server ends the watch."""
-        query = {"watch": "true", "timeoutSeconds": str(seconds)}
-        path = self._served(api, kind).path()
-        for line in self.transport.request("GET", path, query=query, stream=True):
-            event = json.loads(line)
-            yield event["type"], event["object"]
-
     def logs(self, name: str, namespace: str, *, container: str = "", tail: int = 50) -> str:
         query = {"tailLines": str(tail), **({"container": container} if container else {})}
         path = self._served("v1", "Pod").path(namespace, name, "log")
         answer = self.transport.request("GET", path, query=query, retry_seconds=3)
         return answer.data.decode(errors="replace")
 
+    def expire(self) -> None:
+        """The cluster may have changed, so what was read of it before no longer holds."""
+        self.epoch += 1
+
     def apply(self, obj: Obj, *, dry_run: bool = False, manager: str = MANAGER) -> Obj:
         """Forced server-side apply."""
+        self._about_to_write(obj, dry_run)
         query = {**_write_options(dry_run, manager), "force": "true"}
         headers = {"Content-Type": "application/apply-patch+yaml"}
         return self._json("PATCH", self._path(obj), obj, query=query, headers=headers)
 
     def create(self, obj: Obj, *, dry_run: bool = False, manager: str = MANAGER) -> Obj:
+        self._about_to_write(obj, dry_run)
         resource = self._served(obj["apiVersion"], obj["kind"])
         path = resource.path((obj.get("metadata") or {}).get("namespace"))
         return self._json("POST", path, obj, query=_write_options(dry_run, manager))
@@ -112,22 +112,21 @@ class Client:
     def update(
         self, obj: Obj, *, subresource: str = "", dry_run: bool = False, manager: str = MANAGER
     ) -> Obj:
+        self._about_to_write(obj, dry_run)
         query = _write_options(dry_run, manager)
         return self._json("PUT", self._path(obj, subresource), obj, query=query)
 
     def patch(self, obj: Obj, patch: Any, *, subresource: str = "", manager: str = MANAGER) -> Obj:
         """Patch the object that `obj` names: a list is a JSON patch, a dict a merge patch."""
+        self._about_to_write(obj)
         style = "json" if isinstance(patch, list) else "merge"
-        return self._json(
-            "PATCH",
-            self._path(obj, subresource),
-            patch,
-            query={"fieldManager": manager},
-            headers={"Content-Type": f"application/{style}-patch+json"},
-        )
+        path, query = self._path(obj, subresource), {"fieldManager": manager}
+        headers = {"Content-Type": f"application/{style}-patch+json"}
+        return self._json("PATCH", path, patch, query=query, headers=headers)
 
     def delete(self, obj: Obj, **options: Any) -> None:
         """Delete what `obj` names, and never a successor where it has a UID. Gone is fine."""
+        self._about_to_write(obj)
         body = {"propagationPolicy": "Background", **options}
         if uid := obj["metadata"].get("uid"):
             body.setdefault("preconditions", {"uid": uid})
@@ -138,6 +137,12 @@ class Client:
         except ApiError as error:
             if "UID in" not in error.message:
                 raise
+
+    def _about_to_write(self, obj: Obj, dry_run: bool = False) -> None:
+        # Our record and locks change nothing else, and a plan must outlive their writes.
+        where = f"{dig(obj, 'metadata', 'namespace')}/{dig(obj, 'metadata', 'name')}"
+        if not dry_run and not where.startswith("kube-system/mlrack-"):
+            self.expire()
 
     def _served(self, api: str, kind: str) -> Resource:
         if (resource := self.resource(api, kind)) is None:

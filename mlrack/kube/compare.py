@@ -6,14 +6,17 @@ webhooks as differences.
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from mlrack.errors import some
 from mlrack.kube import ownership
+from mlrack.kube.certificates import product_fault
 from mlrack.kube.changes import Action, Change, FieldChange
 from mlrack.kube.client import Client
-from mlrack.kube.masking import LAST_APPLIED, MASK, masked, scrubbed
-from mlrack.kube.objects import CREATE_ONLY, KEEP, PRODUCES, Obj, Ref, annotations, is_true, labels
+from mlrack.kube.masking import LAST_APPLIED, masked_differences
+from mlrack.kube.names import CREATE_ONLY, KEEP, PRODUCES
+from mlrack.kube.objects import Obj, Ref, annotations, is_deleted, is_true, labels
 from mlrack.kube.paths import Path, assign, differences, format_path, lookup
 from mlrack.kube.quantity import parse_quantity
 from mlrack.kube.transport import ApiError
@@ -40,7 +43,7 @@ _CLAIM_SIZE = ("spec", "resources", "requests", "storage")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ObjectDiff:
     """What an object needs. With no action it is converged."""
 
     desired: Obj
@@ -72,34 +75,35 @@ class Verdict:
         return error.status in (400, 422) or error.is_schema
 
 
-def compare(client: Client, desired: Obj, ignored: Sequence[Path] = ()) -> Verdict:
+def compare(client: Client, desired: Obj, ignored: Sequence[Path] = ()) -> ObjectDiff:
     ref = Ref.of(desired)
     if client.resource(desired["apiVersion"], ref.kind) is None:
         older = client.read(ref)
         note = "not validated: its CRD is still to come"
-        return Verdict(desired, older, "change" if older else "create", note=note)
+        return ObjectDiff(desired, older, "change" if older else "create", note=note)
     live = None
     try:
         live = client.reread(desired)
         if product := annotations(desired).get(PRODUCES):
-            if (client.get("v1", "Secret", product, ref.namespace) or {}).get("data"):
-                return Verdict(desired, live)
+            if not (fault := product_fault(client, product, ref.namespace)):
+                return ObjectDiff(desired, live)
             if is_true(live, "Complete"):
-                return Verdict(desired, live, "replace", note=f"Secret {product} is missing")
+                return ObjectDiff(desired, live, "replace", note=fault)
         if live is None:
             # A CRD's dry run costs as much as applying it, and is not what users get wrong.
             if ref.kind != "CustomResourceDefinition":
                 _validate(client, desired)
-            return Verdict(desired, None, "create")
-        if live["metadata"].get("deletionTimestamp"):
-            return Verdict(desired, live, "create", note="once the one being deleted is gone")
+            return ObjectDiff(desired, None, "create")
+        if is_deleted(live):
+            return ObjectDiff(desired, live, "create", note="once the one being deleted is gone")
         if ref.kind == "Job" and is_true(live, "Failed"):
-            return Verdict(desired, live, "replace", note="it failed")
-        return _compare_existing(client, desired, live, list(ignored))
+            return ObjectDiff(desired, live, "replace", note="it failed")
+        diff = _compare_existing(client, desired, live, list(ignored))
+        return replace(diff, warnings=(*diff.warnings, *_additions(live, diff)))
     except ApiError as error:
         why = "not checked" if error.webhook_down else "refused"
-        note = f"{why}: {scrubbed(error.message, desired)}"
-        return Verdict(desired, live, "change" if live else "create", note=note, error=error)
+        note = f"{why}: {error.message}"
+        return ObjectDiff(desired, live, "change" if live else "create", note=note, error=error)
 
 
 def _validate(client: Client, desired: Obj) -> None:
@@ -118,11 +122,11 @@ def _validate_elsewhere(client: Client, desired: Obj) -> None:
     try:
         _validate(client, {**desired, "metadata": {**desired["metadata"], "namespace": "default"}})
     except ApiError as error:
-        if Verdict(desired, error=error).is_invalid:
+        if ObjectDiff(desired, error=error).is_invalid:
             raise
 
 
-def _compare_existing(client: Client, desired: Obj, live: Obj, ignored: list[Path]) -> Verdict:
+def _compare_existing(client: Client, desired: Obj, live: Obj, ignored: list[Path]) -> ObjectDiff:
     warnings = []
     if annotations(desired).get(CREATE_ONLY) == "true":
         ignored += [(key,) for key in {**live, **desired} if key != "metadata"]
@@ -137,25 +141,37 @@ def _compare_existing(client: Client, desired: Obj, live: Obj, ignored: list[Pat
             except ApiError as error:
                 warnings.append(f"{Ref.of(live)} stays at {size}, not {wanted}: {error.message}")
         ignored.append(_CLAIM_SIZE)
-    verdict = _dry_run(client, _pinned(desired, live, ignored), live, ignored)
-    if contested := _contested(live, verdict):
+    diff = _dry_run(client, _pinned(desired, live, ignored), live, ignored)
+    if contested := _contested(live, diff):
         ignored += contested
-        verdict = _dry_run(client, _pinned(desired, live, ignored), live, ignored)
+        diff = _dry_run(client, _pinned(desired, live, ignored), live, ignored)
         warnings += [
             f"{Ref.of(live)}: {format_path(path)} is held by {manager}, and left to it."
             for path, manager in contested.items()
         ]
-    return replace(verdict, warnings=tuple(warnings))
+    return replace(diff, warnings=(*diff.warnings, *warnings))
 
 
-def _contested(live: Obj, verdict: Verdict) -> dict[Path, str]:
+def _additions(live: Obj, diff: ObjectDiff) -> Iterator[str]:
+    """They stay: whatever added them would add them again."""
+    if diff.action == "replace" or not ownership.is_ours(live):
+        return
+    for manager, paths in ownership.added_by_others(live, diff.ignored).items():
+        if extra := [format_path(path) for path in paths if lookup(diff.desired, path) is None]:
+            yield (
+                f"{Ref.of(live)}: {manager} has added {some(extra, 5)}, which mlrack leaves. "
+                "Take it out there, or name it in ignore_fields."
+            )
+
+
+def _contested(live: Obj, diff: ObjectDiff) -> dict[Path, str]:
     """The fields that would change but are held by a controller that would change them back."""
-    if not verdict.fields:
+    if not diff.fields:
         return {}
-    changing, writer = {change.path for change in verdict.fields}, ownership.writers(live)
+    changing, writer = {change.path for change in diff.fields}, ownership.writers(live)
     return {
         path: entry["manager"]
-        for path, _, _ in differences(_comparable(live), _comparable(verdict.desired))
+        for path, _, _ in differences(_comparable(live), _comparable(diff.desired))
         if ownership.is_rival(entry := writer(path)) and format_path(path) in changing
     }
 
@@ -170,7 +186,7 @@ def _pinned(desired: Obj, live: Obj, paths: Sequence[Path]) -> Obj:
 
 def _dry_run(
     client: Client, desired: Obj, live: Obj, ignored: Sequence[Path], tries: int = 5
-) -> Verdict:
+) -> ObjectDiff:
     try:
         result = client.apply(desired, dry_run=True)
     except ApiError as error:
@@ -179,41 +195,72 @@ def _dry_run(
         return _after_refusal(client, desired, live, ignored, error)
     overtaken = result["metadata"]["resourceVersion"] != live["metadata"]["resourceVersion"]
     if strays := ownership.added_by_hand(result, ignored):
-        result = _with_defaults(client, ownership.without(result, strays))
+        result = ownership.without(result, strays)
+        try:  # Where a removed field has a default, the server puts that in its place.
+            result = client.update(result, dry_run=True)
+        except ApiError as error:
+            if error.status == 422 and _IMMUTABLE.search(error.message):
+                return _with_lasting_strays(client, desired, live, ignored, strays, error)
+            overtaken |= error.status == 409
     fields = _fields(live, result)
     if fields and overtaken and tries > 1 and (newer := client.reread(live)):
         # Someone wrote between our two requests, and that is no difference of ours.
         return _dry_run(client, desired, newer, ignored, tries - 1)
     action: Action | None = "change" if fields else None
-    return Verdict(desired, live, action, fields, takeover=bool(strays), ignored=ignored)
+    return ObjectDiff(desired, live, action, fields, takeover=bool(strays), ignored=ignored)
 
 
 def _after_refusal(
     client: Client, desired: Obj, live: Obj, ignored: Sequence[Path], error: ApiError
-) -> Verdict:
+) -> ObjectDiff:
     if _IMMUTABLE.search(error.message):
-        if desired["kind"] not in _STATELESS or KEEP in annotations(live):
+        if not _is_replaceable(desired, live):
             raise error
         _validate(client, desired)
         names = ", ".join(dict.fromkeys(cause.get("field", "") for cause in error.causes))
         note = f"{names or 'a field'} cannot be changed in place"
-        return Verdict(desired, live, "replace", _declared_fields(live, desired), note)
+        removed = ownership.without(live, _undeclared_strays(desired, live, ignored))
+        fields = (*_declared_fields(live, desired), *_fields(live, removed))
+        return ObjectDiff(desired, live, "replace", fields, note)
     # A field added by hand may exclude one of ours, as `value` does `valueFrom`.
-    strays = ownership.added_by_hand(live, ignored)
-    if not strays:
+    if not ownership.added_by_hand(live, ignored):
         raise error
     _validate(client, desired)
-    removed = ownership.without(live, [path for path in strays if lookup(desired, path) is None])
+    removed = ownership.without(live, _undeclared_strays(desired, live, ignored))
     fields = (*_declared_fields(live, desired), *_fields(live, removed))
-    return Verdict(desired, live, "change", fields, takeover=True, ignored=ignored)
+    return ObjectDiff(desired, live, "change", fields, takeover=True, ignored=ignored)
 
 
-def _with_defaults(client: Client, obj: Obj) -> Obj:
-    """Where a removed field has a default, the server will put that in its place."""
-    try:
-        return client.update(obj, dry_run=True)
-    except ApiError:
-        return obj
+def _undeclared_strays(desired: Obj, live: Obj, ignored: Sequence[Path]) -> list[Path]:
+    return [p for p in ownership.added_by_hand(live, ignored) if lookup(desired, p) is None]
+
+
+def _with_lasting_strays(
+    client: Client,
+    desired: Obj,
+    live: Obj,
+    ignored: Sequence[Path],
+    strays: list[Path],
+    error: ApiError,
+) -> ObjectDiff:
+    """Some fields that were added by hand, such as `immutable`, cannot be taken out again."""
+    if _is_replaceable(desired, live):
+        return _after_refusal(client, desired, live, ignored, error)
+    blamed = tuple(cause.get("field") or "?" for cause in error.causes)
+    lasting = [path for path in strays if format_path(path).startswith(blamed)] or strays
+    warning = (
+        f"{Ref.of(live)}: {some(map(format_path, lasting))} was added by hand, and stays: it goes "
+        "only with the object, which may hold data."
+    )
+    diff = _dry_run(client, desired, live, [*ignored, *lasting])
+    return replace(diff, warnings=(warning, *diff.warnings))
+
+
+def _is_replaceable(desired: Obj, live: Obj) -> bool:
+    whole = desired["kind"] == "Secret" and "data" in desired
+    whole = whole and CREATE_ONLY not in annotations(desired)
+    whole = whole and desired["data"].keys() >= live.get("data", {}).keys()
+    return (whole or desired["kind"] in _STATELESS) and KEEP not in annotations(live)
 
 
 def _comparable(obj: Obj) -> Obj:
@@ -223,17 +270,11 @@ def _comparable(obj: Obj) -> Obj:
 
 
 def _fields(live: Obj, after: Obj) -> tuple[FieldChange, ...]:
-    kind = live["kind"]
-    if not (found := list(differences(_comparable(live), _comparable(after)))):
+    if not (found := list(masked_differences(_comparable(live), _comparable(after)))):
         return ()
     writer = ownership.writers(live)
     return tuple(
-        FieldChange(
-            format_path(path),
-            masked(kind, path, old),
-            masked(kind, path, new, f"{MASK} (new)"),
-            writer(path).get("manager", ""),
-        )
+        FieldChange(format_path(path), old, new, writer(path).get("manager", ""))
         for path, old, new in found
     )
 

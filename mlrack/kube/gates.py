@@ -4,26 +4,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from mlrack.kube.certificates import product_fault
 from mlrack.kube.client import Client, NotServed
-from mlrack.kube.objects import COMPONENT, PRODUCES, Obj, Ref, annotations, condition, dig, is_true
-from mlrack.kube.pods import container_statuses, pod_trouble, pods_of
+from mlrack.kube.names import COMPONENT, PRODUCES
+from mlrack.kube.objects import Obj, Ref, annotations, condition, dig, is_true, name_of
+from mlrack.kube.pod_faults import crash_fault, pull_fault
+from mlrack.kube.pods import pod_trouble, pods_of, restarter, waits_for_another
 from mlrack.kube.transport import ApiError
-from mlrack.kube.wait import Gate, Pending
-
-__all__ = [
-    "ConditionTrue",
-    "Each",
-    "FieldIs",
-    "Gone",
-    "JobDone",
-    "Probe",
-    "Served",
-    "WorkloadReady",
-    "pod_trouble",
-]
-
-# With the kubelet's back-off, this many more crashes take five minutes or longer.
-_CRASHES = 5
+from mlrack.kube.wait import LONG_PATIENCE, Fault, Gate, Pending
 
 
 class Each(Gate):
@@ -40,7 +28,9 @@ class Each(Gate):
         return Pending("it does not exist")
 
     def worst(self, pending: dict[Ref, Pending]) -> tuple[Ref, Pending]:
-        return max(pending.items(), key=lambda item: item[1].hopeless)
+        order = sorted(pending, key=lambda r: (not pending[r].hopeless, not pending[r].faults))
+        faults = [fault for ref in order for fault in pending[ref].faults]
+        return order[0], replace(pending[order[0]], faults=faults)
 
     def check(self, client: Client) -> Pending | None:
         try:
@@ -49,15 +39,15 @@ class Each(Gate):
             if not error.webhook_down:
                 raise
             return Pending(error.message)
-        pending = {
-            ref: verdict
-            for ref, live in found.items()
-            if (verdict := self.judge(client, live) if live else self.missing())
-        }
+        judged = (
+            (r, self.judge(client, live) if live else self.missing()) for r, live in found.items()
+        )
+        pending = {ref: verdict for ref, verdict in judged if verdict}
         if not pending:
             return None
         ref, worst = self.worst(pending)
-        self.subject = f"{ref} (and {len(pending) - 1} more)" if len(pending) > 1 else str(ref)
+        done = f" ({len(found) - len(pending)} of {len(found)} done)"
+        self.subject = f"{ref}{done if len(found) > 1 else ''}"
         return worst
 
     def _read(self, client: Client) -> dict[Ref, Obj | None]:
@@ -118,12 +108,22 @@ class Gone(Each):
 
 
 class WorkloadReady(Each):
-    """Every replica is of the present template, and available."""
+    """Every replica is of the present template, and available.
 
-    def __init__(self, objects: Obj | Iterable[Obj]) -> None:
+    `slow_start` says why pods may crash for now, though nothing else seems to be starting.
+    """
+
+    def __init__(
+        self, objects: Obj | Iterable[Obj], slow_start: Callable[[], str] = lambda: ""
+    ) -> None:
         super().__init__(objects)
-        self._restarts_at_first: dict[str, int] = {}
-        self._crashing: set[Ref] = set()
+        self._slow_start = slow_start
+        self._crashes: dict[Ref, Fault] = {}
+        self._blocked: set[Ref] = set()
+
+    def check(self, client: Client) -> Pending | None:
+        self._crashes, self._blocked = {}, set()
+        return super().check(client)
 
     def judge(self, client: Client, live: Obj) -> Pending | None:
         status = live.get("status", {})
@@ -140,34 +140,48 @@ class WorkloadReady(Each):
         pods = pods_of(client, live)
         if live["kind"] == "DaemonSet":
             # A node that is down must not hold up the others.
-            down = {
-                n["metadata"]["name"] for n in client.list("v1", "Node") if not is_true(n, "Ready")
-            }
-            pods = [pod for pod in pods if _node_of(pod) not in down]
-            if (
-                down
-                and len(pods) >= wanted - len(down) <= ready
-                and not any(map(pod_trouble, pods))
-            ):
+            down = {name_of(n) for n in client.list("v1", "Node") if not is_true(n, "Ready")}
+            pods = [pod for pod in pods if pod["spec"].get("nodeName") not in down]
+            enough = len(pods) >= wanted - len(down) <= ready
+            if down and enough and not any(map(pod_trouble, pods)):
                 return None
-        for pod in pods:
-            if trouble := pod_trouble(pod):
-                self._count_crashes(Ref.of(live), pod)
-                # A pod of the old template may be the very fault that this rollout mends.
-                current = _images(pod["spec"]) == _images(live["spec"]["template"]["spec"])
-                return replace(trouble, hopeless=trouble.hopeless and current)
+        troubled = [(pod, trouble) for pod in pods if (trouble := pod_trouble(pod))]
+        for pod, trouble in troubled:
+            # A pod of the old template may be the very fault that this rollout mends.
+            if _images(pod["spec"]) != _images(live["spec"]["template"]["spec"]):
+                continue
+            if pull := pull_fault(client, pod):
+                return replace(trouble, faults=[pull])
+            if waits_for_another(pod):
+                self._blocked.add(Ref.of(live))
+            if crash := crash_fault(client, pod):
+                self._crashes[Ref.of(live)] = crash
+                return trouble
+        if troubled:
+            return Pending(troubled[0][1].reason)
         refusal = condition(live, "ReplicaFailure").get("message")
         return Pending(refusal or f"{ready} of {wanted} pods are up to date and ready")
 
     def worst(self, pending: dict[Ref, Pending]) -> tuple[Ref, Pending]:
-        ref, worst = super().worst(pending)
-        # Pods crash while one that they need is starting. With none starting, it will not end.
-        return ref, replace(worst, hopeless=worst.hopeless or pending.keys() <= self._crashing)
-
-    def _count_crashes(self, ref: Ref, pod: Obj) -> None:
-        restarts = sum(status.get("restartCount", 0) for status in container_statuses(pod))
-        at_first = self._restarts_at_first.setdefault(pod["metadata"]["uid"], restarts)
-        (self._crashing.add if restarts - at_first >= _CRASHES else self._crashing.discard)(ref)
+        # Pods crash while one that they need is starting, so that one is what is waited for.
+        own = {ref: each for ref, each in pending.items() if ref not in self._blocked} or pending
+        if starting := {ref: each for ref, each in own.items() if ref not in self._crashes}:
+            return super().worst(starting)
+        ref, worst = super().worst(own)
+        if reason := self._slow_start():
+            return ref, Pending(reason)
+        # A workload with no readiness probe counts as ready long before it answers.
+        unproven = any(Ref.of(obj) not in pending and _lacks_probe(obj) for obj in self._objects)
+        faults = [
+            # With the others in the key, the clock starts anew whenever one of them turns ready.
+            replace(
+                crash,
+                key=(crash.key, frozenset(pending)),
+                patience=LONG_PATIENCE if unproven else crash.patience,
+            )
+            for crash in (self._crashes[each] for each in own)
+        ]
+        return ref, replace(worst, faults=faults)
 
 
 class JobDone(Gate):
@@ -176,15 +190,21 @@ class JobDone(Gate):
         self.subject = str(self._ref)
 
     def check(self, client: Client) -> Pending | None:
-        if self._product and client.get("v1", "Secret", self._product, self._ref.namespace):
+        lack = self._product and product_fault(client, self._product, self._ref.namespace)
+        if self._product and not lack:
             return None
         job = client.read(self._ref)
         if job is None:
             return Pending("it does not exist")
         if is_true(job, "Complete"):
-            return Pending(f"Secret {self._product} is missing") if self._product else None
-        trouble = next(filter(None, map(pod_trouble, pods_of(client, job))), Pending("no pod yet"))
-        return replace(trouble, hopeless=trouble.hopeless or is_true(job, "Failed"))
+            return Pending(lack) if lack else None
+        failed = is_true(job, "Failed")
+        for pod in pods_of(client, job):
+            if trouble := pod_trouble(pod):
+                fault = pull_fault(client, pod) or crash_fault(client, pod)
+                faults = [fault] if fault else []
+                return Pending(trouble.reason, trouble.hopeless or failed, faults=faults)
+        return Pending(condition(job, "Failed").get("message") or "no pod yet", failed)
 
 
 class Served(Gate):
@@ -211,13 +231,14 @@ class Probe(Gate):
     """A webhook answers a dry run. Available pods do not show that it can be reached.
 
     With `denied`, the object is a wrong one and the webhook must say no: that shows that it
-    was asked at all. `restart` is the cure for a certificate that does not fit its CA bundle.
+    was asked at all. A restart of `controller`, a Deployment's namespace and name, is the cure
+    for a certificate that does not fit its CA bundle.
     """
 
     def __init__(
-        self, obj: Obj, *, denied: bool = False, restart: Callable[[], None] | None = None
+        self, obj: Obj, *, denied: bool = False, controller: tuple[str, str] | None = None
     ) -> None:
-        self._obj, self._denied, self.restart = obj, denied, restart
+        self._obj, self._denied, self._controller = obj, denied, controller
         self.subject = f"the webhook for {obj['kind']}"
 
     def check(self, client: Client) -> Pending | None:
@@ -230,13 +251,16 @@ class Probe(Gate):
         except ApiError as error:
             if "denied the request" in error.message or error.reason == "AlreadyExists":
                 return None
-            cure = self.restart if "x509" in error.message else None
-            return Pending(error.message, cure=cure)
+            if self._controller and "x509" in error.message:
+                return Pending(error.message, cure=restarter(client, *self._controller))
+            return Pending(error.message)
         return Pending("it let a wrong object through") if self._denied else None
 
 
-def _node_of(pod: Obj) -> str:
-    return str(pod["spec"].get("nodeName", ""))
+def _lacks_probe(workload: Obj) -> bool:
+    return not any(
+        "readinessProbe" in c for c in workload["spec"]["template"]["spec"]["containers"]
+    )
 
 
 def _images(pod_spec: Obj) -> list[str]:

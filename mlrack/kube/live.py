@@ -1,4 +1,4 @@
-"""A read-only view of the cluster that asks each question once."""
+"""A read-only view of the cluster that asks each question once, until it may have changed."""
 
 import builtins
 from collections.abc import Callable
@@ -16,9 +16,7 @@ class Live:
     def __init__(self, client: Client | None) -> None:
         self._client = client
         self._answers: dict[tuple[Any, ...], Any] = {}
-
-    def forget(self) -> None:
-        self._answers.clear()
+        self._epoch = 0
 
     def serves(self, api: str, kind: str) -> bool:
         return bool(self._client and self._client.resource(api, kind))
@@ -39,6 +37,11 @@ class Live:
 
     def once(self, key: tuple[Any, ...], compute: Callable[[], T]) -> T:
         """Keep a result for as long as the cluster's answers are kept."""
+        if self._client and self._client.epoch != self._epoch:
+            self._epoch, self._answers = self._client.epoch, {}
         if key not in self._answers:
-            self._answers[key] = compute()
+            self.put(key, compute())
         return cast(T, self._answers[key])
+
+    def put(self, key: tuple[Any, ...], answer: Any) -> None:
+        self._answers[key] = answer

@@ -19,11 +19,15 @@ SECONDS = 45
 _PROCESS = "mlrack/process"
 
 
+def who() -> str:
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    return f"{user}@{socket.gethostname()}"
+
+
 class Lock:
     def __init__(self, client: Client, seconds: int = SECONDS, name: str = LOCK.name) -> None:
         self._client, self._seconds, self._ref = client, seconds, LOCK._replace(name=name)
-        user = os.environ.get("USER") or f"uid {os.getuid()}"
-        self._holder = f"{user}@{socket.gethostname()} (pid {os.getpid()})"
+        self._holder = f"{who()} (pid {os.getpid()})"
         self._lease: Obj | None = None
         self._lost = False
         self._released = threading.Event()

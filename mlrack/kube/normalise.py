@@ -5,16 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from mlrack.kube.client import Client
-from mlrack.kube.objects import (
-    WEBHOOK_CONFIGURATIONS,
-    Obj,
-    Ref,
-    annotations,
-    containers,
-    dig,
-    ensure,
-    pod_specs,
-)
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, Ref, annotations, containers, dig, ensure, pod_specs, select
 
 _BUILT_IN_GROUPS = frozenset({"", "apps", "autoscaling", "batch", "policy"}) | {
     f"{name}.k8s.io"
@@ -76,19 +68,16 @@ def without_hooks(objects: Iterable[Obj]) -> list[Obj]:
     return result
 
 
-def set_scopes(objects: list[Obj], client: Client | None) -> None:
+def set_scopes(objects: list[Obj], client: Client | None, home: str = "") -> None:
     """Give each object a namespace if and only if its kind has one.
 
     The cluster, if any, is asked about custom kinds that these objects do not define themselves.
     """
-    defined = {
-        (dig(obj, "spec", "group"), dig(obj, "spec", "names", "kind")): dig(obj, "spec", "scope")
-        for obj in objects
-        if obj["kind"] == "CustomResourceDefinition"
-    }
+    crds = (crd.get("spec") for crd in select(objects, "CustomResourceDefinition"))
+    defined = {(dig(crd, "group"), dig(crd, "names", "kind")): dig(crd, "scope") for crd in crds}
     refs = [Ref.of(obj) for obj in objects]
     homes = [ref.name if ref.kind == "Namespace" else ref.namespace for ref in refs]
-    home = next(filter(None, homes), "default")
+    home = home or next(filter(None, homes), "default")
     for obj, ref in zip(objects, refs, strict=True):
         namespaced: bool | None = ref.kind not in _CLUSTER_SCOPED
         if is_custom(ref):
@@ -152,3 +141,9 @@ def _drop_placeholder(holder: Obj) -> None:
         real = False
     if not real:
         holder.pop("caBundle", None)
+
+
+def split_custom_resources(objects: list[Obj]) -> tuple[list[Obj], list[Obj]]:
+    """The others, and the custom resources, which their controller's webhook may have to admit."""
+    custom = [obj for obj in objects if is_custom(Ref.of(obj))]
+    return [obj for obj in objects if not is_custom(Ref.of(obj))], custom

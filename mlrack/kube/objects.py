@@ -7,21 +7,6 @@ from typing import Any, NamedTuple
 
 Obj = dict[str, Any]
 
-MANAGER = "mlrack"
-#: Label on all that we apply. Its value is the component's name.
-COMPONENT = "mlrack/component"
-#: Annotation, "true": the object is data, and only `--delete-data` removes it.
-KEEP = "mlrack/keep"
-#: Annotation, "true": create the object, then never change it.
-CREATE_ONLY = "mlrack/create-only"
-#: Annotation on a Job: the Secret that it makes. The Job runs only while that is missing.
-PRODUCES = "mlrack/produces"
-
-WORKLOADS = frozenset({"Deployment", "DaemonSet", "StatefulSet"})
-WEBHOOK_CONFIGURATIONS = frozenset(
-    {"MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"}
-)
-
 
 class Ref(NamedTuple):
     """An object's identity. It leaves out the API version, which may change under it."""
@@ -58,6 +43,29 @@ def ensure(obj: Obj, *keys: str) -> Obj:
     return obj
 
 
+def named(api_version: str, kind: str, name: str, namespace: str = "") -> Obj:
+    """An object that is only a name."""
+    metadata = {"name": name, "namespace": namespace} if namespace else {"name": name}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+def name_of(obj: Obj) -> str:
+    return str(obj["metadata"]["name"])
+
+
+def namespace_of(obj: Obj) -> str:
+    return str(obj["metadata"].get("namespace", ""))
+
+
+def owners(obj: Obj | None) -> list[Obj]:
+    return list(dig(obj, "metadata", "ownerReferences", default=[]))
+
+
+def is_deleted(obj: Obj | None) -> bool:
+    """Whether it is on its way out."""
+    return bool(dig(obj, "metadata", "deletionTimestamp"))
+
+
 def labels(obj: Obj | None) -> dict[str, str]:
     found: dict[str, str] = dig(obj, "metadata", "labels", default={})
     return found
@@ -79,9 +87,15 @@ def is_true(obj: Obj | None, name: str) -> bool:
 
 
 def select(objects: Iterable[Obj], kind: str, name: str | None = None) -> list[Obj]:
-    return [
-        obj for obj in objects if obj["kind"] == kind and name in (None, obj["metadata"]["name"])
-    ]
+    return [obj for obj in objects if obj["kind"] == kind and name in (None, name_of(obj))]
+
+
+def selects(service: Obj, workload: Obj) -> bool:
+    """Whether the Service sends its calls to that pod, or to that workload's pods."""
+    selector = dig(service, "spec", "selector")
+    marks = labels(dig(workload, "spec", "template", default=workload))
+    here = namespace_of(service) == namespace_of(workload)
+    return bool(here and selector and selector.items() <= marks.items())
 
 
 def containers(pod_spec: Obj) -> list[Obj]:

@@ -10,29 +10,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mlrack.kube.objects import COMPONENT, MANAGER, Obj, dig, labels
-from mlrack.kube.paths import Named, Path, assign, by_name, within
+from mlrack.kube.names import COMPONENT, MANAGER
+from mlrack.kube.objects import Obj, dig, labels
+from mlrack.kube.paths import Named, Path, assign, by_name, lookup, within
 
 #: A field as managedFields spells it, such as ("f:spec", "f:replicas").
 Member = tuple[str, ...]
 
-# Tools that write once, at a person's request. Any other manager is taken for a controller.
-_BY_HAND = (
-    "kubectl",
-    "before-first-apply",
-    "helm",
-    "k9s",
-    "curl",
-    "OpenAPI-Generator",
-    "Mozilla",
-    "node-fetch",
-    "dashboard",
-    "headlamp",
-)
+# Tools that write once, at a person's request. Any other manager might write again.
+_CONSOLES = ("k9s", "dashboard", "headlamp", "Mozilla", "node-fetch")
+_BY_HAND = ("kubectl", "before-first-apply", "helm", "curl", "OpenAPI-Generator", *_CONSOLES)
 # Controllers that would write their value back at once.
 _RIVALS = ("argocd", "helm-controller", "kustomize-controller", "fleetagent", "keda", "vpa-")
+# Tools that keep an inventory of their own. Unlike a controller's, their annotations are edits.
+_PROVISIONERS = ("terraform", "opentofu", "hashicorp", "pulumi", "ansible", "crossplane")
+# They complete objects of ours: a role's rules, and a Volcano queue's parent.
+_COMPLETING = ("clusterrole-aggregation-controller", "vc-")
 # Namespaces are shared, and claims and volumes hold data: what people add to them stays.
 _KEEP_ADDITIONS = frozenset({"Namespace", "PersistentVolumeClaim", "PersistentVolume", "Profile"})
+_ANNOTATIONS = ("metadata", "annotations")
 _NEVER_DRIFT: tuple[Path, ...] = (
     ("status",),
     ("metadata", "finalizers"),
@@ -45,7 +41,11 @@ def is_ours(live: Obj) -> bool:
     entries = _entries(live)
     # That controller's apply makes a role anew, and empty, if it was deleted a moment before.
     remade = [entry["manager"] for entry in entries] == ["clusterrole-aggregation-controller"]
-    return remade or COMPONENT in labels(live) or any(map(_is_our_apply, entries))
+    return remade or COMPONENT in labels(live) or is_applied(live)
+
+
+def is_applied(live: Obj) -> bool:
+    return any(map(_is_our_apply, _entries(live)))
 
 
 def writers(live: Obj) -> Callable[[Path], Obj]:
@@ -79,18 +79,47 @@ def is_rival(entry: Obj) -> bool:
 
 def added_by_hand(obj: Obj, ignored: Iterable[Path]) -> list[Path]:
     """The fields that only a person's tool holds."""
+    tools = [entry for entry in _entries(obj) if _is_by_hand(obj, entry)]
+    return _held_only_by(obj, tools, ignored)
+
+
+def added_by_others(obj: Obj, ignored: Iterable[Path]) -> dict[str, list[Path]]:
+    """By manager: the fields that neither we, nor a person, nor the object's controller added."""
+    entries = _entries(obj) if obj["kind"] not in _KEEP_ADDITIONS else []
+    known = {MANAGER, *(e["manager"] for e in entries if e.get("subresource") == "status")}
+    others = [
+        entry
+        for entry in entries
+        if entry["manager"] not in known
+        and not entry.get("subresource")
+        and not entry["manager"].startswith(_COMPLETING)
+        and not _is_by_hand(obj, entry)
+    ]
+    # Two of them that hold the same field must not excuse each other.
+    added = _held_only_by(obj, others, ignored)
+    found = defaultdict(list)
+    for entry in others if added else ():
+        tool = entry["operation"] == "Apply" or entry["manager"].lower().startswith(_PROVISIONERS)
+        held = list(filter(None, (_locate(obj, member) for member in _members(entry))))
+        for path in added:
+            usual = path[-1] == "caBundle" or (within(path, _ANNOTATIONS) and not tool)
+            if path in held and not usual and lookup(obj, path) not in ({}, []):
+                found[entry["manager"]].append(path)
+    return found
+
+
+def _held_only_by(obj: Obj, holders: list[Obj], ignored: Iterable[Path]) -> list[Path]:
     exempt = [*_NEVER_DRIFT, *ignored]
     taken: set[Member] = set()
     kept: set[Member] = set()
-    for entry in _entries(obj):
-        if _is_by_hand(obj, entry):
-            mine, others = _split(obj, entry, exempt)
-            taken |= mine
-            kept |= others
+    for entry in holders:
+        mine, others = _split(obj, entry, exempt)
+        taken |= mine
+        kept |= others
     if not taken:
         return []
     for entry in _entries(obj):
-        if not _is_by_hand(obj, entry):
+        if entry not in holders:
             kept.update(_members(entry))
     needed = {member[:length] for member in kept for length in range(1, len(member) + 1)}
     strays = taken - needed
@@ -120,15 +149,8 @@ def takeover(live: Obj, ignored: Iterable[Path]) -> list[Obj]:
             entries += [{**entry, "fieldsV1": _tree(kept)}] if kept else []
         else:
             entries.append(entry)
-    entries.append(
-        {
-            "manager": MANAGER,
-            "operation": "Apply",
-            "apiVersion": live["apiVersion"],
-            "fieldsType": "FieldsV1",
-            "fieldsV1": _tree(ours),
-        }
-    )
+    applied = {"manager": MANAGER, "operation": "Apply", "apiVersion": live["apiVersion"]}
+    entries.append({**applied, "fieldsType": "FieldsV1", "fieldsV1": _tree(ours)})
     version = live["metadata"]["resourceVersion"]
     return [
         {"op": "replace", "path": "/metadata/managedFields", "value": entries},
@@ -146,22 +168,15 @@ def _is_our_apply(entry: Obj) -> bool:
 
 
 def _is_by_hand(obj: Obj, entry: Obj) -> bool:
-    return (
-        obj["kind"] not in _KEEP_ADDITIONS
-        and not entry.get("subresource")
-        and entry["manager"].startswith(_BY_HAND)
-        and not is_rival(entry)
-    )
+    tool = entry["manager"].startswith(_BY_HAND) and not is_rival(entry)
+    return tool and obj["kind"] not in _KEEP_ADDITIONS and not entry.get("subresource")
 
 
 def _split(obj: Obj, entry: Obj, exempt: list[Path]) -> tuple[set[Member], set[Member]]:
     """The entry's fields that count as drift, and those that do not."""
     members = set(_members(entry))
-    kept = {
-        member
-        for member in members
-        if (path := _locate(obj, member)) and any(within(path, rule) for rule in exempt)
-    }
+    paths = {member: path for member in members if (path := _locate(obj, member))}
+    kept = {member for member in paths if any(within(paths[member], rule) for rule in exempt)}
     return members - kept, kept
 
 

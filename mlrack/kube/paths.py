@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from mlrack.kube.objects import dig
+
 
 class Named(NamedTuple):
     name: str
@@ -40,9 +42,8 @@ def parse_path(text: str) -> Path:
         if not match:
             raise ValueError(f"{text!r} is not a field path; write it like spec.replicas")
         key, index, name, quoted = match.groups()
-        segments.append(
-            key or (int(index) if index else Named(name) if name else json.loads(quoted))
-        )
+        bracketed = int(index) if index else Named(name) if name else quoted and json.loads(quoted)
+        segments.append(key or bracketed)
         position = match.end()
     return tuple(segments)
 
@@ -53,9 +54,7 @@ def within(path: Path, parent: Path) -> bool:
 
 def by_name(items: Any) -> dict[str, Any] | None:
     """A list's items by name, where each has a name of its own."""
-    if isinstance(items, list) and all(
-        isinstance(item, dict) and isinstance(item.get("name"), str) for item in items
-    ):
+    if isinstance(items, list) and all(isinstance(dig(item, "name"), str) for item in items):
         named = {item["name"]: item for item in items}
         return named if len(named) == len(items) else None
     return None

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from mlrack.kube import restarts
 from mlrack.kube.client import Client
-from mlrack.kube.compare import Verdict, compare
-from mlrack.kube.memo import Memo
-from mlrack.kube.objects import COMPONENT, CREATE_ONLY, PRODUCES, Obj, Ref, annotations, digest
+from mlrack.kube.compare import ObjectDiff, compare
+from mlrack.kube.converged import ConvergedCache
+from mlrack.kube.names import COMPONENT, CREATE_ONLY, PRODUCES
+from mlrack.kube.objects import Obj, Ref, annotations, digest
 from mlrack.kube.parallel import each
 from mlrack.kube.paths import Path
 from mlrack.kube.transport import ApiError
@@ -17,56 +18,54 @@ Ignored = Callable[[Ref], Sequence[Path]]
 
 class Planner:
     def __init__(
-        self, client: Client, memo: Memo | None = None, ignored: Ignored = lambda ref: ()
+        self, client: Client, cache: ConvergedCache | None = None, ignored: Ignored = lambda ref: ()
     ) -> None:
         self.client = client
-        self._memo = memo or Memo(None)
+        self._cache = cache or ConvergedCache(None)
         self._ignored = ignored
         self._heads: dict[tuple[str, str], dict[Ref, Obj]] = {}
-        self._verdicts: dict[tuple[Ref, str], Verdict] = {}
+        self._diffs: dict[tuple[Ref, str], ObjectDiff] = {}
         self._crd_digests: dict[Ref, tuple[Obj, str]] = {}
+        self._epoch = client.epoch
 
-    def forget(self) -> None:
-        """Call when the cluster may have changed."""
-        self._heads.clear()
-        self._verdicts.clear()
-
-    def plan(self, objects: Iterable[Obj]) -> list[Verdict]:
-        """A verdict for each object, in their order. It writes nothing."""
+    def plan(self, objects: Iterable[Obj]) -> list[ObjectDiff]:
+        """A diff for each object, in their order. It writes nothing."""
+        if self._epoch != self.client.epoch:
+            self._epoch, self._heads, self._diffs = self.client.epoch, {}, {}
         wanted = {Ref.of(obj): obj for obj in objects}
         self._list_kinds(wanted.values())
         read = {ref for obj in wanted.values() for ref in restarts.configs_of(obj)}
         configs = [obj for ref, obj in wanted.items() if ref in read and obj.get("data")]
-        verdicts = {verdict.ref: verdict for verdict in self._plan_configs(configs)}
-        planned = {ref: verdict.desired for ref, verdict in verdicts.items()}
-        rest = [restarts.with_configs(o, planned) for r, o in wanted.items() if r not in verdicts]
-        verdicts.update((verdict.ref, verdict) for verdict in self._judge_all(rest))
-        self._memo.save()
-        return [verdicts[ref] for ref in wanted]
+        diffs = {diff.ref: diff for diff in self._plan_configs(configs)}
+        planned = {ref: diff.desired for ref, diff in diffs.items()}
+        rest = [restarts.with_configs(o, planned) for r, o in wanted.items() if r not in diffs]
+        diffs.update((diff.ref, diff) for diff in self._judge_all(rest))
+        self._cache.save()
+        return [diffs[ref] for ref in wanted]
 
-    def judge(self, obj: Obj) -> Verdict:
-        """A verdict on the object as it is now, with nothing remembered."""
+    def judge(self, obj: Obj) -> ObjectDiff:
+        """The diff of the object as it is now, with nothing remembered."""
         return compare(self.client, obj, self._ignored(Ref.of(obj)))
 
-    def _plan_configs(self, configs: list[Obj]) -> list[Verdict]:
+    def _plan_configs(self, configs: list[Obj]) -> list[ObjectDiff]:
         current = [restarts.with_revision(c, restarts.revision(self._head(c))) for c in configs]
-        return [_with_next_revision(verdict) for verdict in self._judge_all(current)]
+        return [_with_next_revision(diff) for diff in self._judge_all(current)]
 
-    def _judge_all(self, objects: list[Obj]) -> list[Verdict]:
+    def _judge_all(self, objects: list[Obj]) -> list[ObjectDiff]:
         keys = [(Ref.of(obj), self._digest(obj)) for obj in objects]
         unknown = {}
         for obj, key in zip(objects, keys, strict=True):
             head = self._head(obj)
-            if head and self._memo.holds(head, key[1]) and PRODUCES not in annotations(obj):
-                self._verdicts[key] = Verdict(obj, head)
-            elif key not in self._verdicts:
+            if head and self._cache.holds(head, key[1]) and PRODUCES not in annotations(obj):
+                self._diffs[key] = ObjectDiff(obj, head)
+            elif key not in self._diffs:
                 unknown[key] = obj
-        for key, verdict in zip(unknown, each(self.judge, unknown.values()), strict=True):
-            if verdict.live and not verdict.action and not verdict.warnings:
-                self._memo.add(verdict.live, key[1])
-                verdict = replace(verdict, live=_head_of(verdict.live))
-            self._verdicts[key] = verdict
-        return [self._verdicts[key] for key in keys]
+        for key, diff in zip(unknown, each(self.judge, unknown.values()), strict=True):
+            if diff.live and not diff.action and not diff.warnings:
+                self._cache.add(diff.live, key[1])
+                diff = replace(diff, live=_head_of(diff.live))
+            self._diffs[key] = diff
+        return [self._diffs[key] for key in keys]
 
     def _digest(self, obj: Obj) -> str:
         ref = Ref.of(obj)
@@ -97,8 +96,8 @@ def _head_of(live: Obj) -> Obj:
     return {key: live[key] for key in ("apiVersion", "kind", "metadata")}
 
 
-def _with_next_revision(verdict: Verdict) -> Verdict:
-    if not any(change.path.startswith(("data", "binaryData")) for change in verdict.fields):
-        return verdict
-    raised = restarts.with_revision(verdict.desired, restarts.revision(verdict.live) + 1)
-    return replace(verdict, desired=raised)
+def _with_next_revision(diff: ObjectDiff) -> ObjectDiff:
+    if not any(change.path.startswith(("data", "binaryData")) for change in diff.fields):
+        return diff
+    raised = restarts.with_revision(diff.desired, restarts.revision(diff.live) + 1)
+    return replace(diff, desired=raised)

@@ -1,13 +1,36 @@
 """Why a pod is not running, in the kubelet's and the scheduler's own words."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 
+from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, condition, dig, is_true
+from mlrack.kube.masking import mask_message, mask_text, private_part
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.objects import (
+    Obj,
+    Ref,
+    condition,
+    containers,
+    dig,
+    is_deleted,
+    is_true,
+    name_of,
+    namespace_of,
+    owners,
+)
+from mlrack.kube.restarts import configs_in
 from mlrack.kube.wait import Pending
 
+#: The field selector for the pods that hold their resources.
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
 _NEVER_STARTS = frozenset({"InvalidImageName", "ErrImageNeverPull"})
-_PULL_FAILURES = frozenset({"ErrImagePull", "ImagePullBackOff"})
+_REFUSED_PULLS = {"ImageInspectError", "RegistryUnavailable", "SignatureValidationFailed"}
+PULL_FAILURES = _NEVER_STARTS | _REFUSED_PULLS | {"ErrImagePull", "ImagePullBackOff"}
+_DUMP_LINES = 2000
+_GO_DUMP = re.compile(r"^\n?goroutine \d.*:\n(.+\n\t.+\n)+|^(r\w+|[cfg]s) +0x\w+\n", re.MULTILINE)
 # Any other failure to pull may be the network's, and pass.
 _NO_SUCH_IMAGE = re.compile(
     r"not found|manifest unknown|unauthorized|access denied|does not exist|short.name", re.I
@@ -21,8 +44,27 @@ def pods_of(client: Client, workload: Obj) -> list[Obj]:
         return []
     wanted = ",".join(f"{key}={value}" for key, value in selector.items())
     pods = client.list("v1", "Pod", workload["metadata"]["namespace"], labels=wanted)
-    present = [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
+    present = [pod for pod in pods if not is_deleted(pod)]
     return sorted(present, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True)
+
+
+def restarter(client: Client, namespace: str, deployment: str) -> Callable[[], None]:
+    """Deletes the Deployment's pods. Unlike a rollout, that leaves the object as declared."""
+
+    def restart() -> None:
+        live = client.get("apps/v1", "Deployment", deployment, namespace)
+        for pod in pods_of(client, live) if live else []:
+            client.delete(pod)
+
+    return restart
+
+
+def has_ended(pod: Obj) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def images_of(pod_or_template: Obj) -> list[str]:
+    return [container.get("image", "") for container in containers(pod_or_template["spec"])]
 
 
 def container_statuses(pod: Obj) -> list[Obj]:
@@ -32,7 +74,7 @@ def container_statuses(pod: Obj) -> list[Obj]:
 
 def pod_trouble(pod: Obj) -> Pending | None:
     """None for a pod that is ready or has succeeded."""
-    name, status = f"pod {pod['metadata']['name']}", pod.get("status", {})
+    name, status = f"pod {name_of(pod)}", pod.get("status", {})
     if status.get("phase") == "Succeeded" or is_true(pod, "Ready"):
         return None
     for container in container_statuses(pod):
@@ -40,19 +82,64 @@ def pod_trouble(pod: Obj) -> Pending | None:
         ended = dig(container, "state", "terminated", default={})
         reason, message = waiting.get("reason"), waiting.get("message", "")
         if reason and reason != "PodInitializing":
-            hopeless = reason in _NEVER_STARTS or (
-                reason in _PULL_FAILURES and bool(_NO_SUCH_IMAGE.search(message))
-            )
-            return Pending(_sentence(f"{name} is in {reason}", message), hopeless)
+            absent = reason in PULL_FAILURES and bool(_NO_SUCH_IMAGE.search(message))
+            hopeless = absent or reason in _NEVER_STARTS
+            return Pending(_sentence(pod, f"{name} is in {reason}", message), hopeless)
         if ended.get("exitCode"):
             text = f"{name} exited with {ended['exitCode']} ({ended.get('reason', 'Error')})"
-            return Pending(_sentence(text, ended.get("message", "")))
+            return Pending(_sentence(pod, text, ended.get("message", "")))
+    for container in dig(pod, "status", "initContainerStatuses", default=[]):
+        if "running" in container["state"] and not is_true(pod, "Initialized"):
+            return Pending(f"{name} is at its init container {container['name']}")
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
-        return Pending(_sentence(f"{name} is {scheduled.get('reason')}", scheduled.get("message")))
+        text = f"{name} is {scheduled.get('reason')}"
+        return Pending(_sentence(pod, text, scheduled.get("message")))
     phase = status.get("reason") or status.get("phase", "Pending")
-    return Pending(_sentence(f"{name} is {phase}, not ready", status.get("message")))
+    return Pending(_sentence(pod, f"{name} is {phase}, not ready", status.get("message")))
 
 
-def _sentence(text: str, detail: str | None) -> str:
-    return f"{text}: {detail}" if detail else text
+def with_secrets(pod: Obj, read: Callable[[Ref], Obj | None]) -> list[Obj]:
+    """The pod, and those of its Secrets that can be read: all that its output may repeat."""
+    found = [pod]
+    for ref in configs_in(pod["spec"], namespace_of(pod)):
+        with suppress(MlrackError):
+            found += [private_part(read(ref) or {})] if ref.kind == "Secret" else []
+    return found
+
+
+def log_tail(client: Client, pod: Obj, container: str, lines: int) -> str:
+    """Without Go's stack dumps, whose hundreds of lines would push out the error before them."""
+    text = client.logs(name_of(pod), namespace_of(pod), container=container, tail=_DUMP_LINES)
+    return "".join(_GO_DUMP.sub("", text).splitlines(keepends=True)[-lines:])
+
+
+def waits_for_another(pod: Obj) -> bool:
+    """It is at an init container that only waits, as Pipelines' services do for each other."""
+    starting = dig(pod, "status", "initContainerStatuses", default=[])
+    return any(each["name"].startswith("wait-") and not each["ready"] for each in starting)
+
+
+def log_lines(text: str) -> list[str]:
+    """Without secrets. Go's loggers write a message of several lines as one, with escapes."""
+    lines = mask_text(text).replace("\\n", "\n").replace('\\"', '"').splitlines()
+    return [line for line in lines if line.strip()]
+
+
+def last_seen(event: Obj) -> str:
+    times = (dig(event, "series", "lastObservedTime"), event.get("lastTimestamp"))
+    return str(next(filter(None, times), event["metadata"]["creationTimestamp"]))
+
+
+def _sentence(pod: Obj, text: str, detail: str | None) -> str:
+    return f"{text}: {mask_message(detail, pod)}" if detail else text
+
+
+def workload_of(pod: Obj) -> Ref | None:
+    """The Deployment, StatefulSet or DaemonSet that keeps it running."""
+    for owner in owners(pod):
+        if owner["kind"] == "ReplicaSet":
+            return Ref("apps", "Deployment", namespace_of(pod), owner["name"].rpartition("-")[0])
+        if owner["kind"] in WORKLOADS:
+            return Ref("apps", owner["kind"], namespace_of(pod), owner["name"])
+    return None

@@ -8,24 +8,18 @@ from mlrack.kube.apply import wave
 from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.gates import Gone
+from mlrack.kube.names import INTERCEPTORS, KEEP
 from mlrack.kube.normalise import is_custom
-from mlrack.kube.objects import KEEP, WEBHOOK_CONFIGURATIONS, Obj, Ref, annotations, dig
+from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of, owners
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.parallel import each
 from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Waiter
 
-_DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
-_INTERCEPTORS = WEBHOOK_CONFIGURATIONS | {"APIService"}
+DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
 # What Kubernetes and controllers put into any namespace by themselves.
 _LITTER_KINDS = frozenset({"EndpointSlice", "Endpoints", "Event", "Lease"})
-_LITTER = frozenset(
-    {
-        ("ServiceAccount", "default"),
-        ("ConfigMap", "kube-root-ca.crt"),
-        ("ConfigMap", "istio-ca-root-cert"),
-    }
-)
+_LITTER = {"ServiceAccount": ["default"], "ConfigMap": ["kube-root-ca.crt", "istio-ca-root-cert"]}
 _SYSTEM_NAMESPACES = frozenset({"default", "kube-node-lease", "kube-public", "kube-system"})
 
 
@@ -54,16 +48,10 @@ def plan_removal(
     """
     made = set(byproducts)
     refs = list(dict.fromkeys(ref for component in components for ref in component))
-    live = {
-        ref: obj
-        for ref, obj in zip(refs, each(client.read, refs), strict=True)
-        if obj and (is_ours(obj) or ref in made)
-    }
-    kept = {
-        ref: "it belongs to Kubernetes"
-        for ref in live
-        if ref.kind == "Namespace" and ref.name in _SYSTEM_NAMESPACES
-    }
+    found = zip(refs, each(client.read, refs), strict=True)
+    live = {ref: obj for ref, obj in found if obj and (is_ours(obj) or ref in made)}
+    system = (Ref("", "Namespace", "", name) for name in sorted(_SYSTEM_NAMESPACES))
+    kept = {ref: "it belongs to Kubernetes" for ref in system if ref in live}
     if not delete_data:
         kept.update(_data(client, live))
     doomed = {ref: obj for ref, obj in live.items() if ref not in kept}
@@ -98,7 +86,7 @@ def _in_order(
     resources = [ref for ref in backwards if is_custom(ref) and ref not in made]
     for _, group in groupby(resources, lambda ref: ref.kind):
         yield list(group)
-    interceptors = [ref for ref in backwards if ref.kind in _INTERCEPTORS]
+    interceptors = [ref for ref in backwards if ref.kind in INTERCEPTORS]
     yield [ref for ref in interceptors if ref not in made]
 
     def rank(ref: Ref) -> tuple[bool, int, float]:
@@ -115,9 +103,9 @@ def _in_order(
 
 def _data(client: Client, live: Mapping[Ref, Obj]) -> dict[Ref, str]:
     kept = {
-        ref: "it holds data" if ref.kind in _DATA else "kept data needs it"
+        ref: "it holds data" if ref.kind in DATA else "kept data needs it"
         for ref, obj in live.items()
-        if ref.kind in _DATA or annotations(obj).get(KEEP) == "true"
+        if ref.kind in DATA or annotations(obj).get(KEEP) == "true"
     }
     going = {ref: obj["metadata"]["uid"] for ref, obj in live.items() if ref not in kept}
     for ref, obj in live.items():
@@ -131,12 +119,14 @@ def _data(client: Client, live: Mapping[Ref, Obj]) -> dict[Ref, str]:
 def _occupant(client: Client, container: Obj, going: Mapping[Ref, str]) -> str | None:
     """Something that would be lost with the namespace or the CRD."""
     in_namespace = container["kind"] == "Namespace"
-    namespace = container["metadata"]["name"] if in_namespace else None
+    namespace = name_of(container) if in_namespace else None
     if in_namespace:
         kinds = [
             (resource.api_version, resource.kind)
             for resource in client.discovery.resources()
-            if resource.namespaced and "delete" in resource.verbs
+            if resource.namespaced
+            and "delete" in resource.verbs
+            and resource.kind not in _LITTER_KINDS
         ]
     else:
         spec = container["spec"]
@@ -145,18 +135,14 @@ def _occupant(client: Client, container: Obj, going: Mapping[Ref, str]) -> str |
     uids = set(going.values())
     for api, kind in kinds:
         try:
-            found = (
-                []
-                if kind in _LITTER_KINDS
-                else client.list(api, kind, namespace, metadata_only=True)
-            )
+            found = client.list(api, kind, namespace, metadata_only=True)
         except ApiError as error:
             return f"its {kind} objects could not be listed: {error.message}"
         for obj in found:
-            ref, owners = Ref.of(obj), dig(obj, "metadata", "ownerReferences", default=[])
+            ref = Ref.of(obj)
             # In a namespace an owned object is judged by its owner, which is listed as well.
-            follows = any(in_namespace or owner["uid"] in uids for owner in owners)
-            if ref in going or (kind, ref.name) in _LITTER or (follows and kind not in _DATA):
+            follows = any(in_namespace or owner["uid"] in uids for owner in owners(obj))
+            if ref in going or ref.name in _LITTER.get(kind, ()) or (follows and kind not in DATA):
                 continue
             return f"it holds {ref}"
     return None

@@ -2,16 +2,26 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from mlrack.errors import MlrackError
+from mlrack.kube.apply import wave
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, Ref, dig
+from mlrack.kube.discovery import Resource
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, named
+from mlrack.kube.ownership import is_applied
+from mlrack.kube.parallel import each
+from mlrack.kube.transport import ApiError
 
 FORMAT = 1
 # kube-system is always there and never deleted, so the record outlives all that it lists.
 RECORD = Ref("", "ConfigMap", "kube-system", "mlrack-record")
+#: A note: a site's components that came from its deploy.py. Without their line they are left
+#: alone, where one that is dropped from `extra_components` is pruned.
+FROM_DEPLOY = "from_deploy"
 _KEY = "record.json"
 
 
@@ -27,6 +37,8 @@ class Entry:
 class Record:
     components: dict[str, Entry] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    #: Whether it was pieced together from the objects, and so is still to be stored.
+    recovered: bool = False
 
     def with_objects(self, component: str, version: str, refs: Iterable[Ref]) -> "Record":
         listed = self.components.get(component, Entry()).objects
@@ -40,7 +52,7 @@ class Record:
 def read_record(client: Client) -> Record:
     holder = client.read(RECORD)
     if holder is None:
-        return Record()
+        return _recover(client)
     try:
         stored = json.loads(dig(holder, "data", _KEY, default=""))
         if stored["format"] > FORMAT:
@@ -56,18 +68,36 @@ def read_record(client: Client) -> Record:
     except (ValueError, KeyError, TypeError, AttributeError):
         raise MlrackError(
             f"{RECORD} is damaged.",
-            "Delete it, and the next deploy writes it anew. Only what was still to be pruned is "
-            "then forgotten.",
+            "Delete it. The next deploy writes it anew, from the labels on mlrack's objects.",
         ) from None
+
+
+def _recover(client: Client) -> Record:
+    """Or what was dropped from the settings meanwhile, such as someone's access, would stay."""
+
+    def labelled(kind: Resource) -> list[Obj]:
+        with suppress(ApiError):
+            return client.list(kind.api_version, kind.kind, labels=COMPONENT, metadata_only=True)
+        return []
+
+    kinds = [kind for kind in client.discovery.resources() if {"list", "patch"} <= {*kind.verbs}]
+    # Controllers copy labels to objects of their own.
+    ours = [
+        o for found in each(labelled, kinds) for o in found if is_applied(o) and not is_deleted(o)
+    ]
+    components: dict[str, Entry] = {}
+    for obj in sorted(
+        ours, key=lambda obj: (wave(Ref.of(obj)), obj["metadata"]["creationTimestamp"])
+    ):
+        components.setdefault(labels(obj)[COMPONENT], Entry()).objects.append(Ref.of(obj))
+    # Where a site's components came from is not known, so none is pruned as a whole.
+    notes = {FROM_DEPLOY: dict.fromkeys(components, True)} if components else {}
+    return Record(components, notes, recovered=bool(components))
 
 
 def write_record(client: Client, record: Record) -> None:
     """An empty record is removed."""
-    holder: Obj = {
-        "apiVersion": "v1",
-        "kind": RECORD.kind,
-        "metadata": {"name": RECORD.name, "namespace": RECORD.namespace},
-    }
+    holder = named("v1", RECORD.kind, RECORD.name, RECORD.namespace)
     if record == Record():
         client.delete(holder)
         return

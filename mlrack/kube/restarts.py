@@ -7,7 +7,8 @@ drift restarts it too, and a run killed between the two writes still restarts it
 
 from collections.abc import Mapping
 
-from mlrack.kube.objects import WORKLOADS, Obj, Ref, annotations, containers, dig, digest
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.objects import Obj, Ref, annotations, containers, dig, digest
 
 REVISION = "mlrack/revision"
 _CONFIG = "mlrack/config"
@@ -17,7 +18,12 @@ def configs_of(workload: Obj) -> set[Ref]:
     """The ConfigMaps and Secrets that a workload may read."""
     if workload["kind"] not in WORKLOADS:
         return set()
-    pod_spec = dig(workload, "spec", "template", "spec", default={})
+    return configs_in(
+        dig(workload, "spec", "template", "spec", default={}), Ref.of(workload).namespace
+    )
+
+
+def configs_in(pod_spec: Obj, namespace: str) -> set[Ref]:
     uses = list(pod_spec.get("volumes", []))
     uses += [each for use in uses for each in dig(use, "projected", "sources", default=[])]
     config_maps = set()
@@ -30,12 +36,8 @@ def configs_of(workload: Obj) -> set[Ref]:
     for suffix in ("", "Ref", "KeyRef"):
         config_maps |= {dig(use, f"configMap{suffix}", "name") for use in uses}
         secrets |= {dig(use, f"secret{suffix}", "name") for use in uses}
-    namespace = Ref.of(workload).namespace
-    return {
-        Ref("", kind, namespace, name)
-        for kind, names in (("ConfigMap", config_maps), ("Secret", secrets))
-        for name in filter(None, names)
-    }
+    read = (("ConfigMap", config_maps), ("Secret", secrets))
+    return {Ref("", kind, namespace, name) for kind, names in read for name in names if name}
 
 
 def revision(config: Obj | None) -> int:

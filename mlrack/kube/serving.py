@@ -4,24 +4,27 @@ import base64
 from collections.abc import Callable
 from functools import partial
 
+from mlrack.kube.certificates import certificate_fault, holds_certificate
 from mlrack.kube.client import Client
 from mlrack.kube.gates import ConditionTrue, JobDone, WorkloadReady
-from mlrack.kube.objects import WEBHOOK_CONFIGURATIONS, WORKLOADS, Obj, Ref, dig, labels, select
-from mlrack.kube.pods import pods_of
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS, WORKLOADS
+from mlrack.kube.objects import Obj, Ref, dig, labels, namespace_of, select, selects
+from mlrack.kube.pods import restarter
 from mlrack.kube.wait import Gate, Pending
 
 
-def gates_for(objects: list[Obj]) -> list[Gate]:
+def gates_for(objects: list[Obj], slow_start: Callable[[], str] = lambda: "") -> list[Gate]:
     configurations = [obj for obj in objects if obj["kind"] in WEBHOOK_CONFIGURATIONS]
     backends: dict[Ref, list[Obj]] = {}
     for configuration in configurations:
         for service in dict.fromkeys(map(_service_of, configuration.get("webhooks", []))):
             backends.setdefault(service, []).append(configuration)
+    refilled = {Ref.of(obj) for obj in select(objects, "Secret") if "data" not in obj}
     return [
         *map(JobDone, select(objects, "Job")),
-        WorkloadReady(obj for obj in objects if obj["kind"] in WORKLOADS),
+        WorkloadReady([obj for obj in objects if obj["kind"] in WORKLOADS], slow_start),
         *(
-            Certified(service, served, controller)
+            Certified(service, served, controller, refilled)
             for service, served in backends.items()
             if (controller := _controller_of(service, objects))
         ),
@@ -29,39 +32,42 @@ def gates_for(objects: list[Obj]) -> list[Gate]:
     ]
 
 
-def restarter(client: Client, namespace: str, deployment: str) -> Callable[[], None]:
-    """Deletes the Deployment's pods. Unlike a rollout, that leaves the object as declared."""
-
-    def restart() -> None:
-        live = client.get("apps/v1", "Deployment", deployment, namespace)
-        for pod in pods_of(client, live) if live else []:
-            client.delete(pod)
-
-    return restart
-
-
 class Certified(Gate):
     """The controller has a certificate, and its webhooks trust that one.
 
     Some controllers write the CA bundles only as they start, so a restart is the cure.
+    `refilled` are the Secrets that come empty, for a controller to fill.
     """
 
-    def __init__(self, service: Ref, configurations: list[Obj], controller: Obj) -> None:
-        self._service, self._controller = service, controller
+    def __init__(
+        self, service: Ref, configurations: list[Obj], controller: Obj, refilled: set[Ref]
+    ) -> None:
+        self._service, self._controller, self._refilled = service, controller, refilled
         self._configurations = {Ref.of(obj) for obj in configurations}
         self.subject = f"the webhooks of {service}"
 
     def check(self, client: Client) -> Pending | None:
         ref = Ref.of(self._controller)
-        pending = partial(Pending, cure=restarter(client, ref.namespace, ref.name))
-        authorities = []
-        for volume in dig(self._controller, "spec", "template", "spec", "volumes", default=[]):
-            name = dig(volume, "secret", "secretName")
-            if name and not volume["secret"].get("optional"):
-                data = dig(client.get("v1", "Secret", name, ref.namespace), "data", default={})
-                if not data:
-                    return pending(f"Secret {name} holds no certificate yet")
-                authorities += [_decoded(data["ca.crt"])] if data.get("ca.crt") else []
+        restart = restarter(client, ref.namespace, ref.name)
+        pending, secrets = partial(Pending, cure=restart), []
+        for name in mounted_secrets(self._controller):
+            secret = client.get("v1", "Secret", name, ref.namespace)
+            if not secret or not secret.get("data"):
+                return pending(f"Secret {name} holds no certificate yet")
+            secrets.append(secret)
+        # It may have certificates for other things too, so one that fits is enough.
+        host, held = f"{self._service.name}.{ref.namespace}.svc", filter(holds_certificate, secrets)
+        faults = [(certificate_fault(secret, host), secret) for secret in held]
+        if faults and all(fault for fault, _ in faults):
+            fault, unusable = faults[0]
+
+            def renew() -> None:
+                if Ref.of(unusable) in self._refilled:
+                    client.patch(unusable, {"data": None})
+                restart()
+
+            return Pending(fault, cure=renew)
+        authorities = [_decoded(text) for each in secrets if (text := each["data"].get("ca.crt"))]
         for configuration in sorted(self._configurations):
             for webhook in dig(client.read(configuration), "webhooks", default=[]):
                 bundle = _decoded(webhook["clientConfig"].get("caBundle", ""))
@@ -69,6 +75,23 @@ class Certified(Gate):
                 if _service_of(webhook) == self._service and not (bundle and fits):
                     return pending(f"{webhook['name']} does not have its CA bundle yet")
         return None
+
+
+def mounted_secrets(workload: Obj) -> list[str]:
+    """The names of those that its pods cannot start without."""
+    volumes = dig(workload, "spec", "template", "spec", "volumes", default=[])
+    sources = (volume["secret"] for volume in volumes if dig(volume, "secret", "secretName"))
+    return [source["secretName"] for source in sources if not source.get("optional")]
+
+
+def with_ready_pods(slices: list[Obj]) -> set[tuple[str, str]]:
+    """The namespaces and names of the Services that these EndpointSlices show to be served."""
+    return {
+        (namespace_of(found), labels(found).get("kubernetes.io/service-name", ""))
+        for found in slices
+        for endpoint in found.get("endpoints") or []
+        if dig(endpoint, "conditions", "ready", default=True)
+    }
 
 
 def _decoded(text: str) -> bytes:
@@ -82,10 +105,5 @@ def _service_of(webhook: Obj) -> Ref:
 
 def _controller_of(service: Ref, objects: list[Obj]) -> Obj | None:
     found = next((obj for obj in objects if Ref.of(obj) == service), None)
-    selector = dig(found, "spec", "selector", default={})
-    for deployment in select(objects, "Deployment"):
-        template = dig(deployment, "spec", "template")
-        here = Ref.of(deployment).namespace == service.namespace
-        if here and selector and selector.items() <= labels(template).items():
-            return deployment
-    return None
+    deployments = select(objects, "Deployment")
+    return next((each for each in deployments if found and selects(found, each)), None)

@@ -1,12 +1,19 @@
 """Waits for conditions, says what it is waiting for, and gives up when there is no hope."""
 
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from time import monotonic, sleep
 
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
+from mlrack.kube.display import one_line
+from mlrack.kube.masking import mask_text
+
+#: Seconds that a faulty state may last before it counts as permanent.
+PATIENCE = 90
+#: Longer than the kubelet's longest back-off, so a crashed container has had another try.
+LONG_PATIENCE = 330
 
 _REMIND_SECONDS = 15
 # Time for a controller to mend things by itself before it is restarted.
@@ -15,11 +22,36 @@ _REMEDY = "`mlrack doctor INVENTORY` looks for the cause. A new run goes on from
 
 
 @dataclass(frozen=True)
+class Fault:
+    """A state that ends the wait if it lasts. What is only slow is no fault."""
+
+    #: Its clock runs for as long as every check reports this key.
+    key: Hashable
+    reason: str
+    remedy: str = ""
+    #: Lines to show with it, such as the end of a log. They are read only when the wait ends.
+    evidence: Callable[[], Iterable[str]] = tuple
+    patience: float = PATIENCE
+    #: How often it has been tried. Until this rises, its cause may have been mended unnoticed.
+    attempts: int | None = None
+    #: Another attempt is under way. The clock runs on, but the wait does not end now.
+    trying: bool = False
+    #: A write that brings on another attempt. It is tried once, if the fault lasts.
+    retry: Callable[[], None] | None = None
+
+
+@dataclass(frozen=True)
 class Pending:
     reason: str
     hopeless: bool = False
     #: A write that may help. It is tried once, if the reason lasts.
     cure: Callable[[], None] | None = None
+    faults: Sequence[Fault] = ()
+    #: What was applied no longer suits what the cluster has shown since, and needs rendering anew.
+    outdated: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", mask_text(self.reason))
 
 
 class Gate(ABC):
@@ -41,6 +73,26 @@ def first_pending(client: Client, gates: Iterable[Gate]) -> tuple[Gate, Pending]
     return next(((gate, found) for gate in gates if (found := gate.check(client))), None)
 
 
+class FaultClock:
+    """Tells which of the faults that are reported to it again and again have lasted too long."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[Hashable, tuple[float, int | None]] = {}
+
+    def note(self, faults: Iterable[Fault]) -> None:
+        now = monotonic()
+        self._first_seen = {f.key: self._first_seen.get(f.key, (now, f.attempts)) for f in faults}
+
+    def age(self, fault: Fault) -> float:
+        return monotonic() - self._first_seen[fault.key][0]
+
+    def is_permanent(self, fault: Fault) -> bool:
+        at_first = self._first_seen[fault.key][1]
+        untried = fault.attempts is not None and fault.attempts == at_first
+        patience = max(fault.patience, LONG_PATIENCE) if untried else fault.patience
+        return not fault.trying and self.age(fault) >= patience
+
+
 @dataclass(frozen=True)
 class Waiter:
     client: Client
@@ -49,41 +101,58 @@ class Waiter:
     #: Called before a cure, which is a write.
     before_write: Callable[[], None] = lambda: None
 
-    def wait(self, gates: Iterable[Gate]) -> None:
-        """Until all hold, under one deadline."""
+    def wait(self, gates: Iterable[Gate], apply_again: Callable[[], None] | None = None) -> None:
+        """Until all hold, under one deadline. An outdated gate calls `apply_again`, once."""
         gates = list(gates)
-        start = time.monotonic()
-        remaining, cured = gates, set()
+        start, clock = monotonic(), FaultClock()
+        remaining, tried = gates, set[Hashable]()
         last, since = "", start
         said, said_at = "", start
-        while found := first_pending(self.client, remaining):
+        while found := self._look(remaining):
             gate, pending = found
             remaining = remaining[remaining.index(gate) :]
-            text, now = f"{gate.subject}: {pending.reason}", time.monotonic()
+            text, now = f"{gate.subject}: {pending.reason}", monotonic()
+            clock.note(pending.faults)
             if pending.hopeless:
-                raise WaitFailed(f"Gave up on {text}", _REMEDY)
+                raise _failure(f"Gave up on {text}", pending.faults)
+            if permanent := list(filter(clock.is_permanent, pending.faults)):
+                raise _failure(f"Gave up on {gate.subject}: {permanent[0].reason}", permanent)
             if now - start >= self.timeout:
-                raise WaitFailed(
-                    f"Timed out after {self.timeout:g} s (wait_timeout) on {text}", _REMEDY
-                )
+                cause = f"Timed out after {self.timeout:g} s (wait_timeout) on {text}"
+                raise _failure(cause, pending.faults)
             if text != last:
                 last, since = text, now
             if now - said_at >= (_REMIND_SECONDS if text == said else 2):
                 said, said_at = text, now
-                self.progress(f"waiting ({now - start:.0f} s) for {text}")
-            if pending.cure and gate not in cured and now - since >= _CURE_AFTER_SECONDS:
-                cured.add(gate)
-                self.progress(f"restarting the controller behind {gate.subject}")
-                self.before_write()
-                pending.cure()
+                elapsed = f"{now - start:.0f} of at most {self.timeout:g} s"
+                self.progress(f"waiting ({elapsed}) for {text}")
+            if pending.cure and gate not in tried and now - since >= _CURE_AFTER_SECONDS:
+                tried.add(gate)
+                self._write(f"restarting the controller behind {gate.subject}", pending.cure)
                 remaining = gates
-            time.sleep(min(0.1 + (now - start) / 20, 1.0))
+            if pending.outdated and apply_again:
+                self._write(f"adjusting {gate.subject} to what the nodes have shown", apply_again)
+                apply_again, clock = None, FaultClock()
+                continue
+            for fault in pending.faults:
+                due = not fault.trying and clock.age(fault) >= _CURE_AFTER_SECONDS
+                if fault.retry and due and fault.key not in tried:
+                    tried.add(fault.key)
+                    self._write(f"trying once more, since {fault.reason}", fault.retry)
+            sleep(min(0.1 + (now - start) / 20, 1.0))
+
+    def _look(self, gates: list[Gate]) -> tuple[Gate, Pending] | None:
+        self.client.expire()
+        return first_pending(self.client, gates)
+
+    def _write(self, what: str, write: Callable[[], None]) -> None:
+        self.progress(what)
+        self.before_write()
+        write()
 
 
-def wait_for(
-    client: Client,
-    gates: Iterable[Gate],
-    timeout: float,
-    progress: Callable[[str], None] = lambda text: None,
-) -> None:
-    Waiter(client, timeout, progress).wait(gates)
+def _failure(cause: str, faults: Sequence[Fault]) -> WaitFailed:
+    if not faults:
+        return WaitFailed(cause, _REMEDY)
+    evidence = [f"    {one_line(line)}" for line in faults[0].evidence()]
+    return WaitFailed("\n".join([cause, *evidence]), f"{faults[0].remedy} {_REMEDY}".lstrip())

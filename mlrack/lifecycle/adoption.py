@@ -1,6 +1,6 @@
 """Takes over what Helm or kubectl installed, or says what it would take.
 
-The stages that follow make the objects ours. This clears their way: second copies of
+The steps that follow make the objects ours. This clears their way: second copies of
 controllers go before ours start, and Helm's records before it could delete anything of ours.
 """
 
@@ -10,35 +10,33 @@ from itertools import groupby
 
 from mlrack import sources
 from mlrack.component import Step
-from mlrack.errors import MlrackError, Problem
+from mlrack.errors import MlrackError, Problem, caution, some
 from mlrack.kube.changes import Change
 from mlrack.kube.gates import Gone
+from mlrack.kube.names import COMPONENT, INTERCEPTORS, WORKLOADS
 from mlrack.kube.normalise import is_custom
-from mlrack.kube.objects import COMPONENT, WORKLOADS, Obj, Ref, dig
+from mlrack.kube.objects import Obj, Ref, owners
 from mlrack.kube.parallel import each
 from mlrack.lifecycle.helm import lost_values
 from mlrack.lifecycle.managers import installer_of
-from mlrack.lifecycle.survey import INTERCEPTORS, NOTE, Finding, survey
+from mlrack.lifecycle.survey import NOTE, Finding, survey
 from mlrack.stack import Stack
 
 _NAMED = 6
-_NOTICEABLE = (
-    ("apps/v1", "Deployment"),
-    ("apps/v1", "StatefulSet"),
-    ("v1", "PersistentVolumeClaim"),
-    ("v1", "Service"),
-)
+_NOTICEABLE = {"apps/v1": ("Deployment", "StatefulSet"), "v1": ("PersistentVolumeClaim", "Service")}
 
 
 def check(stack: Stack) -> Iterator[Problem]:
     adopt, begun = stack.site.settings.adopt, stack.site.recall(NOTE) or {}
     for finding in survey(stack):
         name = finding.component.name
+        has_switch = hasattr(stack.site.settings, f"{name}_enabled")
+        off = f"{name}_enabled = False" if has_switch else f"{name} to nothing"
         for manager, refs in finding.managers.items():
             yield Problem(
                 name,
                 f"It is managed by {manager}: {listed(refs)}. mlrack never takes that over.",
-                f"Set {name}_enabled = False to use it as it is, or take it out of that care.",
+                f"Set {off} to use it as it is, or take it out of that care.",
             )
         if finding.managers:
             continue
@@ -47,17 +45,13 @@ def check(stack: Stack) -> Iterator[Problem]:
                 name,
                 f"It was installed by other means. {' '.join(_inventory(finding))}",
                 "Set adopt = True to take it over; `mlrack plan` then shows each change. "
-                f"Or set {name}_enabled = False to leave it alone.",
+                f"Or set {off} to leave it alone.",
             )
         yield from _lost_values(stack, finding)
         if adopt and (leftovers := [*finding.leftovers, *_bystanders(stack, finding)]):
             names = ", ".join(map(str, dict.fromkeys(leftovers)))
-            yield Problem(
-                name,
-                f"Adoption leaves these as they are: {names}.",
-                "Delete those that you no longer need.",
-                warning=True,
-            )
+            remedy = "Delete those that you no longer need."
+            yield caution(name, f"Adoption leaves these as they are: {names}.", remedy)
 
 
 def adoption_steps(stack: Stack) -> Iterator[Step]:
@@ -134,9 +128,8 @@ class Adopt(Step):
 
 def listed(refs: Iterable[Ref]) -> str:
     """The first few, controllers before the rest."""
-    names = [str(ref) for ref in sorted(set(refs), key=lambda r: (r.kind not in WORKLOADS, r))]
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
+    ordered = sorted(set(refs), key=lambda ref: (ref.kind not in WORKLOADS, ref))
+    return some(ordered, _NAMED)
 
 
 def _order(obj: Obj) -> tuple[int, Ref]:
@@ -145,7 +138,7 @@ def _order(obj: Obj) -> tuple[int, Ref]:
     if ref.kind in INTERCEPTORS:
         return 0, ref
     if ref.kind == "DaemonSet":
-        return (3 if dig(obj, "metadata", "ownerReferences") else 1), ref
+        return (3 if owners(obj) else 1), ref
     return (2 if ref.kind in WORKLOADS else 4), ref
 
 
@@ -181,19 +174,14 @@ def _lost_values(stack: Stack, finding: Finding) -> Iterator[Problem]:
     component, settings = finding.component, stack.site.settings
     name = component.name
     for release in finding.releases:
-        wanted = sources.resolve(
-            component.sources,
-            component.version(settings),
-            getattr(settings, f"{name}_source", component.source),
-            getattr(settings, f"{name}_values", component.values),
-        )
+        version = component.version(settings)
+        wanted = sources.resolve(component.sources, version, *component.origin(settings))
         charts = [one.recipe.values or {} for one in wanted if one.recipe.chart]
         if lost := lost_values(release, charts[0] if charts else {}):
-            yield Problem(
+            yield caution(
                 name,
                 f"Adoption loses these values of {release}: {', '.join(lost)}.",
                 f"Put what you still need into {name}_{'values' if charts else 'patches'}.",
-                warning=True,
             )
 
 
@@ -208,13 +196,13 @@ def _bystanders(stack: Stack, finding: Finding) -> Iterator[Ref]:
 
     def others(api: str, kind: str, namespace: str | None = None) -> Iterator[Ref]:
         for obj in live.list(api, kind, namespace, labels=f"!{COMPONENT}", metadata_only=True):
-            if Ref.of(obj) not in handled and not dig(obj, "metadata", "ownerReferences"):
+            if Ref.of(obj) not in handled and not owners(obj):
                 yield Ref.of(obj)
 
     for namespace in namespaces:
         if (home := Ref("", "Namespace", "", namespace)) in wanted:
-            for api, kind in _NOTICEABLE:
-                yield from others(api, kind, namespace)
+            for api, kinds in _NOTICEABLE.items():
+                yield from (ref for kind in kinds for ref in others(api, kind, namespace))
         elif namespace not in ("default", "kube-system"):
             yield home
     crds = others("apiextensions.k8s.io/v1", "CustomResourceDefinition") if groups else []

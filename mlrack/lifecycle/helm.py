@@ -3,7 +3,6 @@
 import base64
 import gzip
 import json
-import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +10,12 @@ from typing import Any
 
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
-from mlrack.kube.masking import MASK, masked
+from mlrack.kube.masking import mask_object
 from mlrack.kube.normalise import without_hooks
-from mlrack.kube.objects import Obj, Ref, dig, labels
+from mlrack.kube.objects import Obj, Ref, dig, labels, namespace_of
 from mlrack.kube.parallel import each
 from mlrack.site import Site
 from mlrack.yamlfile import parse_documents
-
-_SECRET_WORD = re.compile(r"pass|secret|token|key|credential|auth|cert|licen[cs]e", re.I)
 
 
 @dataclass(frozen=True)
@@ -39,10 +36,9 @@ class Release:
 def read_releases(site: Site) -> list[Release]:
     revisions: dict[tuple[str, str], list[Obj]] = {}
     for kind in ("Secret", "ConfigMap"):
-        for head in site.live.list(
-            "v1", kind, labels="owner=helm,name,version", metadata_only=True
-        ):
-            key = (labels(head)["name"], head["metadata"]["namespace"])
+        marks = "owner=helm,name,version"
+        for head in site.live.list("v1", kind, labels=marks, metadata_only=True):
+            key = (labels(head)["name"], namespace_of(head))
             revisions.setdefault(key, []).append(head)
 
     def read(key: tuple[str, str]) -> Release | None:
@@ -63,9 +59,9 @@ def read_releases(site: Site) -> list[Release]:
 
 def lost_values(release: Release, kept: Mapping[str, Any]) -> list[str]:
     """`path=value` for each value that `kept` lacks, fit to be shown."""
-    still = dict(_leaves(kept))
+    still, shown = dict(_leaves(kept)), dict(_leaves(mask_object(release.values)))
     return [
-        f"{'.'.join(path)}={json.dumps(_shown(path, value), ensure_ascii=False)}"
+        f"{'.'.join(path)}={json.dumps(shown[path], ensure_ascii=False)}"
         for path, value in _leaves(release.values)
         if path not in still or still[path] != value
     ]
@@ -94,17 +90,3 @@ def _leaves(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
             yield from (((key, *path), leaf) for path, leaf in _leaves(value))
         else:
             yield (key,), value
-
-
-def _shown(path: tuple[str, ...], value: Any) -> Any:
-    """A chart's values have no schema to go by, so this errs on the side of hiding."""
-    if isinstance(value, list):
-        return [_shown(path, item) for item in value]
-    if isinstance(value, dict):  # Such as an environment variable, whose name says what it holds.
-        named = (*path, str(value.get("name", "")))
-        return {k: _shown(path if k == "name" else (*named, k), v) for k, v in value.items()}
-    if isinstance(value, bool) or value is None:
-        return value
-    if any(map(_SECRET_WORD.search, path)) or "\n" in str(value):
-        return MASK
-    return masked("", ("values",), value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from mlrack.kube.objects import Obj, annotations, dig, labels
+from mlrack.kube.objects import Obj, annotations, dig, labels, owners
 
 # Each marks its objects with labels or annotations, or is known by its field manager.
 _TOOLS = {
@@ -24,7 +24,7 @@ def manager_of(live: Obj, our_uids: Container[str]) -> str:
     for tool, prefixes in _TOOLS.items():
         if any(mark.startswith(prefixes) for mark in marks):
             return tool
-    for owner in dig(live, "metadata", "ownerReferences", default=[]):
+    for owner in owners(live):
         if owner.get("controller") and owner["uid"] not in our_uids:
             return f"the controller of {owner['kind']}/{owner['name']}"
     return ""

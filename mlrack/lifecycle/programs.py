@@ -1,51 +1,48 @@
-"""Which program a workload runs, and which version, going by its first container's image."""
+"""Which program a workload runs, and which version."""
 
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from mlrack.kube.objects import COMPONENT, Obj, Ref, dig
-from mlrack.lifecycle.rules import Rules
+from mlrack.component import Rules
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, Ref, dig, labels
 from mlrack.site import Site
 
 
 def program(workload: Obj | None) -> tuple[str, str]:
-    """The image's name and tag. Its registry is left out, since mirrors change that."""
+    """The first container's image and tag. Its registry is left out, since mirrors change that."""
     [first, *_] = dig(workload, "spec", "template", "spec", "containers") or [{}]
-    name, _, tag = first.get("image", "").partition("@")[0].rpartition("/")[2].partition(":")
+    return _image(first)
+
+
+def container_running(workload: Obj, patterns: Iterable[str]) -> Obj:
+    """The first whose image or command has such a name. Empty where there is none."""
+    for container in dig(workload, "spec", "template", "spec", "containers", default=[]):
+        names = [_image(container)[0], *(container.get("command") or [])[:1]]
+        if any(fnmatchcase(n.rpartition("/")[2], pattern) for n in names for pattern in patterns):
+            return dict(container)
+    return {}
+
+
+def _image(container: Obj) -> tuple[str, str]:
+    name, _, tag = container.get("image", "").partition("@")[0].rpartition("/")[2].partition(":")
     return name, tag
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    """(2, 17, 0) for v2.17.0. Empty for a branch or the like."""
-    match = re.match(r"v?(\d+\.\d+(\.\d+)?)", version)
-    return tuple(map(int, match[1].split("."))) if match else ()
-
-
 def foreign_workloads(site: Site) -> list[Obj]:
+    deployments = site.live.list("apps/v1", "Deployment", labels=f"!{COMPONENT}")
     daemon_sets = site.live.list("apps/v1", "DaemonSet")
-    return [
-        *site.live.list("apps/v1", "Deployment", labels=f"!{COMPONENT}"),
-        *(
-            obj
-            for obj in daemon_sets
-            if COMPONENT not in dig(obj, "metadata", "labels", default={})
-        ),
-    ]
+    return [*deployments, *(obj for obj in daemon_sets if COMPONENT not in labels(obj))]
 
 
 def second_copies(site: Site, rules: Rules, desired: Iterable[Obj]) -> list[Obj]:
     """Workloads under other names, or in other namespaces, that would fight ours."""
     ours = {Ref.of(obj): obj for obj in desired if obj["kind"] in ("DaemonSet", "Deployment")}
-    programs = {
-        (ref.kind, program(obj)[0])
-        for ref, obj in ours.items()
-        if any(fnmatchcase(ref.name, pattern) for pattern in rules.singletons)
-    }
+    single = (r for r in ours if any(fnmatchcase(r.name, pattern) for pattern in rules.singletons))
+    programs = {(ref.kind, program(ours[ref])[0]) for ref in single}
+    others = (
+        obj for obj in (foreign_workloads(site) if programs else []) if Ref.of(obj) not in ours
+    )
     return [
-        obj
-        for obj in (foreign_workloads(site) if programs else [])
-        if (obj["kind"], program(obj)[0]) in programs
-        and Ref.of(obj) not in ours
-        and rules.is_rival(obj)
+        obj for obj in others if (obj["kind"], program(obj)[0]) in programs and rules.is_rival(obj)
     ]

@@ -6,11 +6,12 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import click
 from pyinfra import logger
@@ -19,7 +20,9 @@ from pyinfra.context import ctx_state
 
 from mlrack import __version__
 from mlrack.errors import MlrackError, Problem
+from mlrack.kube.masking import mask_text
 from mlrack.kube.objects import Obj
+from mlrack.lifecycle import notify
 from mlrack.lifecycle.metrics import update_metrics
 from mlrack.paths import write_atomic
 from mlrack.run import Run
@@ -30,7 +33,7 @@ _SETTINGS = ("report_file", "metrics_file")
 
 
 class Report(BaseStateCallback):
-    """It reads its two settings by itself, since a run may fail for want of valid ones."""
+    """It reads its settings by itself, since a run may fail for want of valid ones."""
 
     #: The one that this process will write.
     current: "Report | None" = None
@@ -38,29 +41,39 @@ class Report(BaseStateCallback):
     def __init__(self, command: str, *, is_pyinfras: bool = False) -> None:
         self.command, self.is_pyinfras = command, is_pyinfras
         self.errors: list[str] = []
+        #: What ended the run, where that was no operation.
+        self.stopped = ""
         self._began, self._clock = time.time(), time.monotonic()
         self._steps: list[tuple[str, float]] = []
         self._ended = 0.0
+        #: Whether some host has got through the deploy file. pyinfra has no callback for that.
+        self.loaded = False
         logger.addFilter(self._note_error)
         Report.current = self
 
-    def operation_start(self, state: State, op_hash: str) -> None:  # type: ignore[override]
-        self._steps.append((", ".join(sorted(state.get_op_meta(op_hash).names)), time.monotonic()))
+    def begin_step(self, name: str) -> None:
+        self._steps.append((name, time.monotonic()))
         self._ended = 0.0
+
+    def operation_start(self, state: State, op_hash: str) -> None:  # type: ignore[override]
+        self.begin_step(", ".join(sorted(state.get_op_meta(op_hash).names)))
 
     def operation_end(self, state: State, op_hash: str) -> None:  # type: ignore[override]
         self._ended = time.monotonic()
 
     def write(self, state: State | None, *, success: bool) -> None:
         logger.removeFilter(self._note_error)
-        paths = _paths(state) if state and state.initialised else {}
-        if not state or not paths:
-            return
-        run = Run.opened(state)
+        run = Run.opened(state) if state else None
         document = self._document(run, success)
-        drift = {"plan": len(document["changes"]), "deploy": 0}.get(self.command)
-        whole = success and run is not None and not run.settings.only and run.leader is not None
-        for setting, path in paths.items():
+        if run:
+            run.close(document["error"] or "")
+        left = document["changes"] if self.command == "plan" else run.held if run else []
+        drift = len(left) if self.command in ("plan", "deploy", "rebuild") else None
+        whole = success and run is not None and run.pruned and not run.settings.only
+        for setting in _SETTINGS:
+            if not isinstance(named := _given(state, setting), str | Path) or not named:
+                continue
+            path = Path(named).expanduser()
             try:
                 if setting == "report_file":
                     write_atomic(path, f"{json.dumps(document, indent=2)}\n".encode())
@@ -68,10 +81,12 @@ class Report(BaseStateCallback):
                     update_metrics(path, document, time.time(), drift if whole else None)
             except OSError as error:
                 logger.error("%s", f"Cannot write {path} ({setting}): {error.strerror}.")
+        notify.tell(document, _given(state, "notify"), is_whole=whole)
 
     def _note_error(self, record: logging.LogRecord) -> bool:
+        self.loaded = self.loaded or "Ready:" in str(record.msg)
         if record.levelno >= logging.ERROR:
-            self.errors.append(click.unstyle(record.getMessage()).strip())
+            self.errors.append(mask_text(click.unstyle(record.getMessage()).strip()))
         return True
 
     def _document(self, run: Run | None, success: bool) -> Obj:
@@ -86,18 +101,19 @@ class Report(BaseStateCallback):
             "seconds": round(now - self._clock, 3),
             "mlrack": __version__,
             "release": run.settings.stack_release if run else None,
-            "versions": _versions(run.settings) if run else {},
+            "versions": _versions(run) if run else {},
             "steps": [
                 {"name": name, "seconds": round(end - start, 3)}
                 for (name, start), end in zip(self._steps, ends, strict=False)
             ],
-            "changes": [
-                {"component": heading, **asdict(change)}
-                for heading, listed in (run.changes if run else {}).items()
-                for change in listed
-            ],
+            "changes": listed_changes(run),
             "warnings": run.site.warnings if run else [],
         }
+
+
+def listed_changes(run: Run | None) -> list[Obj]:
+    by_heading = run.changes.items() if run else ()
+    return [{"component": name, **asdict(each)} for name, due in by_heading for each in due]
 
 
 @contextmanager
@@ -112,14 +128,14 @@ def reporting(command: str, succeeds_with: tuple[int, ...] = (0,)) -> Iterator[R
         if ending.code == 1:
             report.errors.append(f"`mlrack {command}` exited with 1.")
         raise
-    except MlrackError as error:
+    except (MlrackError, click.ClickException) as error:
         report.errors.append(str(error))
         raise
     finally:
         report.write(ctx_state.get() if ctx_state.isset() else None, success=success)
 
 
-def report_on_exit(state: State) -> None:
+def report_on_exit(state: State, afterwards: Callable[[Report], None]) -> None:
     """For a deploy, whose end is pyinfra's. One that executes nothing counts as a plan."""
     if Report.current:
         return
@@ -128,12 +144,15 @@ def report_on_exit(state: State) -> None:
 
     def write() -> None:
         finished = state.current_stage == StateStage.Disconnect
+        if not report.loaded and not report.errors:
+            note_failure("The deploy file could not be loaded.")
         if state.failed_hosts:
             names = ", ".join(sorted(host.name for host in state.failed_hosts))
             report.errors.append(f"It failed on {names}.")
         if not state.is_executing and not report.errors:
             report.command, finished = "plan", True
         report.write(state, success=finished and not state.failed_hosts)
+        afterwards(report)
 
     atexit.register(write)
 
@@ -142,9 +161,11 @@ def note_failure(text: str) -> None:
     """For what stops a deploy and is shown by pyinfra, not logged."""
     if Report.current and Report.current.is_pyinfras:
         Report.current.errors.append(text)
+        Report.current.stopped = text
 
 
 def check(settings: Settings) -> Iterator[Problem]:
+    yield from notify.check(settings)
     for setting in _SETTINGS:
         if named := getattr(settings, setting):
             path = named.expanduser().absolute()
@@ -154,22 +175,14 @@ def check(settings: Settings) -> Iterator[Problem]:
                 yield Problem(setting, f"Cannot write {path}.", remedy)
 
 
-def _paths(state: State) -> dict[str, Path]:
-    given = [host.data.dict() for host in state.inventory]
-    return {
-        setting: Path(data[setting]).expanduser()
-        for setting in _SETTINGS
-        for data in given
-        if data.get(setting) and isinstance(data[setting], str | Path)
-    }
+def _given(state: State | None, setting: str) -> Any:
+    hosts = state.inventory if state and state.initialised else ()
+    values = (host.data.get(setting) for host in hosts)
+    return next((value for value in values if value is not None), None)
 
 
-def _versions(settings: Settings) -> dict[str, str]:
-    from mlrack.tasks.components import components
-
+def _versions(run: Run) -> dict[str, str]:
     with suppress(MlrackError):
-        versions = {
-            c.name: c.version(settings) for c in components(settings) if c.enabled(settings)
-        }
-        return {name: version for name, version in versions.items() if version}
+        enabled = (each for each in run.components() if each.enabled(run.settings))
+        return {each.name: version for each in enabled if (version := each.version(run.settings))}
     return {}

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mlrack.component import Component
-from mlrack.kube.compare import Verdict
-from mlrack.kube.objects import WEBHOOK_CONFIGURATIONS, WORKLOADS, Obj, Ref, annotations, dig
+from mlrack.kube.compare import ObjectDiff
+from mlrack.kube.names import INTERCEPTORS, WORKLOADS
+from mlrack.kube.objects import Obj, Ref, annotations, dig, namespace_of, select, selects
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.parallel import each
 from mlrack.lifecycle.helm import Release, read_releases
 from mlrack.lifecycle.managers import manager_of
 from mlrack.lifecycle.programs import second_copies
-from mlrack.stack import Part, Stack
+from mlrack.stack import RenderedComponent, Stack, kubeflow
 
 #: In the record while an adoption is under way: by component, the name and UID of what must go.
 NOTE = "adopting"
-INTERCEPTORS = WEBHOOK_CONFIGURATIONS | {"APIService"}
 # What serves only the controllers that it came with.
 _FITTINGS = INTERCEPTORS | {
     "ClusterRole",
@@ -56,53 +56,51 @@ def survey(stack: Stack) -> list[Finding]:
 
     def findings() -> list[Finding]:
         wanted = {Ref.of(obj) for part in stack.parts for obj in part.objects()}
-        verdicts = {verdict.ref: verdict for verdict in stack.planner.plan(stack.objects())}
-        releases = read_releases(stack.site) if any(map(_is_new, verdicts.values())) else []
+        diffs = {diff.ref: diff for diff in stack.planner.plan(stack.objects())}
+        releases = read_releases(stack.site) if any(map(_is_new, diffs.values())) else []
         found = []
         for part in stack.selected:
-            own = [verdicts[Ref.of(obj)] for obj in part.objects() if obj["kind"] != "Namespace"]
+            own = [diffs[Ref.of(obj)] for obj in part.objects() if obj["kind"] != "Namespace"]
             finding = _examine(stack, part, own, releases, wanted)
             releases = [release for release in releases if release not in finding.releases]
             if finding.is_installation or finding.obsolete:
                 found.append(finding)
         return found
 
-    return stack.site.live.once(("survey", id(stack)), findings)
+    names = (part.component.name for part in stack.selected)
+    return stack.site.live.once(("survey", *names), findings)
 
 
-def _is_new(verdict: Verdict) -> bool:
+def _is_new(diff: ObjectDiff) -> bool:
     """Whether a Helm release might list the object. One that we have held for a run has none."""
-    live = verdict.live
-    if not verdict.action:
+    live = diff.live
+    if not diff.action:
         return False
     return live is None or not is_ours(live) or "meta.helm.sh/release-name" in annotations(live)
 
 
 def _examine(
-    stack: Stack, part: Part, verdicts: list[Verdict], releases: list[Release], wanted: set[Ref]
+    stack: Stack,
+    part: RenderedComponent,
+    diffs: list[ObjectDiff],
+    releases: list[Release],
+    wanted: set[Ref],
 ) -> Finding:
     site, component = stack.site, part.component
     recorded = site.record.refs()
-    made = set(map(Ref.of, component.runtime_objects(site)))
-    foreign = [
-        (verdict, live)
-        for verdict in verdicts
-        if (live := verdict.live) and not is_ours(live) and verdict.ref not in recorded | made
-    ]
+    made = set(map(Ref.of, component.rules.runtime_objects))
+    unknown = (diff for diff in diffs if diff.ref not in recorded and diff.ref not in made)
+    foreign = [(diff, live) for diff in unknown if (live := diff.live) and not is_ours(live)]
     copies = second_copies(site, component.rules, part.controllers)
-    known = {*(verdict.ref for verdict in verdicts), *map(Ref.of, copies)}
+    known = {*(diff.ref for diff in diffs), *map(Ref.of, copies)}
     # A killed adoption may have deleted the controller that ties a release to the component.
     noted = (Ref(*text.split("/", 3)) for text in dig(site.recall(NOTE), component.name) or ())
     known.update(ref for ref in noted if ref.kind in WORKLOADS)
-    finding = Finding(
-        component,
-        [live for _, live in foreign],
-        copies,
-        [release for release in releases if known.intersection(release.objects)],
-    )
+    theirs = [release for release in releases if known.intersection(release.objects)]
+    finding = Finding(component, [live for _, live in foreign], copies, theirs)
     if not finding.is_installation and not site.settings.adopt:
         return finding
-    _find_managers(stack, finding, verdicts, known)
+    _find_managers(stack, finding, diffs, known)
     obsolete = [
         *_in_the_way(foreign),
         *((copy, "a second copy of a controller") for copy in copies),
@@ -110,9 +108,7 @@ def _examine(
         *(
             (obj, "left from the installation by hand")
             for obj in component.rules.remnants(site)
-            if Ref.of(obj) not in wanted
-            and not is_ours(obj)
-            and not manager_of(obj, _uids(verdicts))
+            if Ref.of(obj) not in wanted and not is_ours(obj) and not manager_of(obj, _uids(diffs))
         ),
     ]
     going = {Ref.of(obj) for obj, _ in obsolete}
@@ -131,15 +127,16 @@ def _examine(
     return finding
 
 
-def _uids(verdicts: Iterable[Verdict]) -> set[str]:
-    return {verdict.live["metadata"]["uid"] for verdict in verdicts if verdict.live}
+def _uids(diffs: Iterable[ObjectDiff]) -> set[str]:
+    return {diff.live["metadata"]["uid"] for diff in diffs if diff.live}
 
 
 def _find_managers(
-    stack: Stack, finding: Finding, verdicts: list[Verdict], known: set[Ref]
+    stack: Stack, finding: Finding, diffs: list[ObjectDiff], known: set[Ref]
 ) -> None:
-    owner = finding.component.rules.owner(stack.site) if finding.is_installation else ""
-    ours = _uids(verdicts)
+    theirs = finding.component.rules.in_kubeflow and kubeflow.is_present(stack.site)
+    owner = "a full Kubeflow" if theirs else ""
+    ours = _uids(diffs)
     for obj in (*finding.namesakes, *finding.copies):
         if manager := manager_of(obj, ours) or owner:
             finding.managers.setdefault(manager, []).append(Ref.of(obj))
@@ -150,15 +147,15 @@ def _find_managers(
             finding.managers[f"{release}, which installs other software"] = shared
 
 
-def _in_the_way(foreign: list[tuple[Verdict, Obj]]) -> Iterator[tuple[Obj, str]]:
+def _in_the_way(foreign: list[tuple[ObjectDiff, Obj]]) -> Iterator[tuple[Obj, str]]:
     """Namesakes that cannot simply be changed."""
-    for verdict, live in foreign:
-        kind = verdict.ref.kind
-        if kind in WORKLOADS and verdict.action == "replace":
+    for diff, live in foreign:
+        kind = diff.ref.kind
+        if kind in WORKLOADS and diff.action == "replace":
             yield live, "its pods must be gone before those of its successor start"
-        elif kind == "Job" and not verdict.action:
+        elif kind == "Job" and not diff.action:
             yield live, "it has done its work"
-        elif kind in INTERCEPTORS and _backends(live) - _backends(verdict.desired):
+        elif kind in INTERCEPTORS and _backends(live) - _backends(diff.desired):
             yield live, "it calls the old controller"
 
 
@@ -169,7 +166,7 @@ def _certificates(
     listed = {ref for release in finding.releases for ref in release.objects}
     names = {ref.name for ref in made if ref.kind == "Secret"}
     mounted = (
-        Ref("", "Secret", copy["metadata"]["namespace"], dig(volume, "secret", "secretName"))
+        Ref("", "Secret", namespace_of(copy), dig(volume, "secret", "secretName"))
         for copy in finding.copies
         for volume in dig(copy, "spec", "template", "spec", "volumes", default=[])
     )
@@ -193,14 +190,5 @@ def _backends(interceptor: Obj) -> set[tuple[str, str]]:
 def _calls_into(obj: Obj, workloads: list[Obj], others: list[Obj]) -> bool:
     """Whether it is a webhook or an APIService that dies with those workloads."""
     backends = _backends(obj) if obj["kind"] in INTERCEPTORS else set()
-    for service in others:
-        ref, selector = Ref.of(service), dig(service, "spec", "selector")
-        if ref.kind == "Service" and selector and (ref.namespace, ref.name) in backends:
-            for workload in workloads:
-                marks = dig(workload, "spec", "template", "metadata", "labels", default={})
-                if (
-                    Ref.of(workload).namespace == ref.namespace
-                    and selector.items() <= marks.items()
-                ):
-                    return True
-    return False
+    called = [each for each in select(others, "Service") if Ref.of(each)[2:] in backends]
+    return any(selects(service, workload) for service in called for workload in workloads)

@@ -1,24 +1,24 @@
 """Removes what the record lists. It needs no source, and no controller that still works."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 
-from mlrack.component import Component, Step
+from mlrack.component import Step
 from mlrack.errors import MlrackError
 from mlrack.kube.changes import Change
-from mlrack.kube.normalise import is_custom
 from mlrack.kube.objects import Obj, Ref, dig
 from mlrack.kube.prune import Removal, remove, will_be_reclaimed
 from mlrack.kube.record import Entry
 from mlrack.lifecycle import adoption, survey, upgrade
-from mlrack.lifecycle.finalizers import delete_resources, is_gone_soon
-from mlrack.pruning import Prune
+from mlrack.run import guard
+from mlrack.run.finalizers import delete_resources, is_gone_soon
+from mlrack.run.pruning import Prune
 from mlrack.stack import Stack
 
 
 def uninstall_steps(stack: Stack, *, delete_data: bool, delete_jobs: bool) -> Iterator[Step]:
-    yield EndJobs(stack, delete=delete_jobs)
-    yield Uninstall(stack, delete_data=delete_data)
+    uninstall = Uninstall(stack, delete_data=delete_data)
+    yield EndJobs(stack, uninstall, delete=delete_jobs or stack.site.settings.disrupt_jobs)
+    yield uninstall
     for component in stack.components:
         if stack.is_selected(component.name):
             yield from component.rules.after_removal(stack.site)
@@ -28,8 +28,8 @@ class EndJobs(Step):
     name = "Make sure that no job runs"
     component = "jobs"
 
-    def __init__(self, stack: Stack, *, delete: bool) -> None:
-        self._stack, self._site, self._delete = stack, stack.site, delete
+    def __init__(self, stack: Stack, uninstall: Prune, *, delete: bool) -> None:
+        self._stack, self._uninstall, self._delete = stack, uninstall, delete
 
     def plan(self) -> list[Change]:
         return [Change("delete", str(Ref.of(job)), note="unfinished") for job in self._jobs()]
@@ -38,11 +38,7 @@ class EndJobs(Step):
         delete_resources(self._stack, self._jobs())
 
     def _jobs(self) -> list[Obj]:
-        found = {
-            Ref.of(job): job
-            for component in _installed(self._stack)
-            for job in component.rules.jobs(self._site)
-        }
+        found = {Ref.of(job): job for each in self._uninstall.in_use() for job in each.work}
         if found and not self._delete:
             raise MlrackError(
                 f"Jobs are unfinished, so nothing was removed: {adoption.listed(found)}.",
@@ -60,7 +56,7 @@ class Uninstall(Prune):
     def plan(self) -> list[Change]:
         removal = self._removal()
         if removal.changes or self._record_after(removal) == self._site.record:
-            return removal.changes
+            return [*removal.changes, *self._claims_inside(removal)]
         return [Change("change", "the record")]
 
     def kept(self) -> dict[Ref, str]:
@@ -73,7 +69,6 @@ class Uninstall(Prune):
         site.save(site.record)
         self._remove(self._removal())
         # What the controllers made has gone with them, and with it some reasons to keep things.
-        site.live.forget()
         self._remove(removal := self._removal())
         site.save(self._record_after(removal))
         for volume in site.cluster.list("v1", "PersistentVolume") if self._delete_data else []:
@@ -85,6 +80,17 @@ class Uninstall(Prune):
                     f"{Ref.of(volume)} is released, but its data is still on the disk. Unless it "
                     "is retained, its provisioner deletes it once that is installed again."
                 )
+
+    def _held(self) -> list[guard.InUse]:
+        return []  # It does not begin while any work is in the way.
+
+    def _claims_inside(self, removal: Removal) -> Iterator[Change]:
+        """Users' own, which go with a namespace or with a Profile's."""
+        doomed = {Ref.of(obj) for group in removal.groups for obj in group}
+        namespaces = {ref.name for ref in doomed if ref.kind in ("Namespace", "Profile")}
+        for claim in self._site.live.list("v1", "PersistentVolumeClaim") if namespaces else []:
+            if (ref := Ref.of(claim)).namespace in namespaces and ref not in doomed:
+                yield Change("delete", str(ref), note="a user's data; it goes with its namespace")
 
     def _wanted(self) -> dict[str, Entry]:
         recorded = self._site.record.components
@@ -105,11 +111,10 @@ class Uninstall(Prune):
     def _remove(self, removal: Removal) -> None:
         site = self._site
         doomed = [obj for group in removal.groups for obj in group]
-        resources = list(takewhile(lambda group: is_custom(Ref.of(group[0])), removal.groups))
-        for group in (list(self._strays(doomed)), *resources):
-            delete_resources(self._stack, group)
+        delete_resources(self._stack, list(self._strays(doomed)))
+        rest = self._without_resources(removal)
         self._await_volumes()
-        remove(site.cluster, Removal(removal.groups[len(resources) :]), site.waiter)
+        remove(site.cluster, rest, site.waiter)
 
     def _strays(self, doomed: list[Obj]) -> Iterator[Obj]:
         """Users' objects that go with a CRD, whose finalizers would outlive their controller."""
@@ -136,14 +141,3 @@ class Uninstall(Prune):
             and not site.cluster.read(ref)
         ]
         is_gone_soon(site, released)
-
-
-def _installed(stack: Stack) -> list[Component]:
-    """Those of the selected components that are more than kept data."""
-    recorded = stack.site.record.components
-    return [
-        component
-        for component in stack.components
-        if stack.is_selected(component.name)
-        and any(ref.kind == "Deployment" for ref in recorded.get(component.name, Entry()).objects)
-    ]

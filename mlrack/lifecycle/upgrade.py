@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 
-from mlrack import steps
-from mlrack.component import Step
-from mlrack.errors import MlrackError, Problem
+from mlrack.component import Component, Step, Upgrade
+from mlrack.errors import MlrackError, Problem, caution
 from mlrack.kube.changes import Change
-from mlrack.kube.compare import Verdict
-from mlrack.kube.objects import dig, select
-from mlrack.lifecycle.programs import numbers, program, second_copies
-from mlrack.lifecycle.rules import Upgrade
+from mlrack.kube.compare import ObjectDiff
+from mlrack.kube.names import COMPONENT, WORKLOADS
+from mlrack.kube.objects import dig, labels, select
+from mlrack.kube.ownership import is_ours
+from mlrack.kube.record import Entry
+from mlrack.lifecycle.programs import program, second_copies
+from mlrack.pins import minor, numbers
+from mlrack.run import guard
+from mlrack.run.order import all_steps
 from mlrack.site import Site
-from mlrack.stack import Part, Stack
+from mlrack.stack import RenderedComponent, Stack
 
 #: In the record while a component passes through a version: by component, that version.
 NOTE = "waypoints"
@@ -20,7 +24,8 @@ NOTE = "waypoints"
 def check(stack: Stack) -> Iterator[Problem]:
     for part in stack.selected:
         upgrade = _upgrade(stack, part)
-        yield from filter(None, map(_dropped_versions, upgrade.verdicts))
+        yield from filter(None, map(_dropped_versions, upgrade.diffs))
+        yield from _downgrade(stack.site, part.component, upgrade)
         yield from part.component.rules.check_upgrade(stack.site, upgrade)
         for version in _waypoints(stack, part):
             try:
@@ -30,16 +35,34 @@ def check(stack: Stack) -> Iterator[Problem]:
                 yield Problem(part.component.name, cause, error.remedy)
 
 
+def hold_back(stack: Stack) -> None:
+    """Takes those components out of the run whose change of version must wait for jobs."""
+    site = stack.site
+    parts = [] if site.settings.disrupt_jobs else stack.selected
+    upgrades = {part.component: _upgrade(stack, part) for part in parts}
+    work = {c.name: list(c.rules.upgrade_users(site, upgrades[c])) for c in upgrades}
+    for component, upgrade in upgrades.items():
+        partners = component.rules.upgrades_with if upgrade.running != upgrade.wanted else ()
+        if jobs := [job for name in (component.name, *partners) for job in work.get(name, ())]:
+            what = f"its change from {upgrade.running} to {upgrade.wanted}"
+            stack.held[component.name] = guard.held(component.title, what, jobs)
+
+
+def precautions(stack: Stack) -> Iterator[Step]:
+    for part in stack.selected:
+        yield from part.component.rules.before_upgrade(stack.site, _upgrade(stack, part))
+
+
 def upgrade_steps(stack: Stack) -> Iterator[Step]:
     for part in stack.selected:
-        if (step := Approach(stack, part)).plan():
+        if (step := StepwiseUpgrade(stack, part)).plan():
             yield step
 
 
-class Approach(Step):
+class StepwiseUpgrade(Step):
     """Converges a component at each version that it may not skip, and says what will follow."""
 
-    def __init__(self, stack: Stack, part: Part) -> None:
+    def __init__(self, stack: Stack, part: RenderedComponent) -> None:
         self.name = f"{part.component.title}: prepare the upgrade"
         self.component = part.component.name
         self._stack, self._site, self._part = stack, stack.site, part
@@ -60,44 +83,60 @@ class Approach(Step):
             stack = _stack_at(self._stack, self._part, version)
             # Once its controller runs, only this tells that it has not been waited for.
             self._note(version)
-            for stage in (steps.definition_steps, steps.controller_steps, steps.resource_steps):
-                for step in stage(stack):
-                    self._site.before_write()
-                    stack.site.live.forget()
-                    stack.planner.forget()
-                    if step.plan():
-                        self._site.progress(f"{version}: {step.name}")
-                        step.execute()
+            for step in all_steps(stack):
+                self._site.before_write()
+                if step.plan():
+                    self._site.progress(f"{version}: {step.name}")
+                    step.execute()
             self._note(None)
 
     def _note(self, version: str | None) -> None:
         site = self._site
-        site.live.forget()
         note = {**(site.recall(NOTE) or {}), self.component: version}
         site.remember(NOTE, {name: noted for name, noted in note.items() if noted} or None)
         site.save(site.record)
 
 
-def _upgrade(stack: Stack, part: Part) -> Upgrade:
+def _upgrade(stack: Stack, part: RenderedComponent) -> Upgrade:
     """From the live controller and not from the record, so that it holds for adoption too."""
 
     def compute() -> Upgrade:
         rules = part.component.rules
-        verdicts = stack.planner.plan(part.objects())
-        main = Upgrade("", "", verdicts).verdict("Deployment", rules.main)
+        diffs = stack.planner.plan(guard.sparing_work(stack, part.objects())[0])
+        main = Upgrade("", "", diffs).diff("Deployment", rules.main)
         if main is None:
-            return Upgrade("", "", verdicts)
+            return Upgrade("", "", diffs)
         name, wanted = program(main.desired)
         if not main.action:
-            return Upgrade(wanted, wanted, verdicts)
+            return Upgrade(wanted, wanted, diffs)
         live = map(program, [main.live, *second_copies(stack.site, rules, part.controllers)])
         tags = [tag for other, tag in live if other == name]
-        return Upgrade(min(tags, key=numbers, default=""), wanted, verdicts)
+        return Upgrade(min(tags, key=numbers, default=""), wanted, diffs)
 
     return stack.site.live.once(("upgrade", part.component.name), compute)
 
 
-def _waypoints(stack: Stack, part: Part) -> list[str]:
+def _downgrade(site: Site, component: Component, upgrade: Upgrade) -> Iterator[Problem]:
+    """By the controller's image or, where its tag is no version, by the record."""
+    old, new = upgrade.running, upgrade.wanted
+    if not (numbers(old) and numbers(new)):
+        entry = site.record.components.get(component.name, Entry())
+        installed = any(ref.kind in WORKLOADS for ref in entry.objects)
+        old, new = entry.version if installed else "", component.version(site.settings)
+    pairs = list(zip(numbers(old), numbers(new), strict=False))  # "v1.9" is any v1.9.x.
+    if next((a > b for a, b in pairs if a != b), False) and any(d.action for d in upgrade.diffs):
+        setting = f"{component.name}_version"
+        yield caution(
+            component.name,
+            f"This is a downgrade from {old} to {new}. Fields that only {old} knows may be lost "
+            "from jobs and queues.",
+            f'If that is not meant, put stack_release back, or set {setting} = "{old}".'
+            if hasattr(site.settings, setting)
+            else "If that is not meant, use the mlrack that installed it.",
+        )
+
+
+def _waypoints(stack: Stack, part: RenderedComponent) -> list[str]:
     site, component, upgrade = stack.site, part.component, _upgrade(stack, part)
     begun = (site.recall(NOTE) or {}).get(component.name)
     if begun and numbers(begun) >= numbers(upgrade.wanted):
@@ -107,19 +146,15 @@ def _waypoints(stack: Stack, part: Part) -> list[str]:
     return list(dict.fromkeys(versions))
 
 
-def _stack_at(stack: Stack, part: Part, version: str) -> Stack:
+def _stack_at(stack: Stack, part: RenderedComponent, version: str) -> Stack:
     site, component = stack.site, part.component
-    changed = {
-        **component.rules.at_waypoint(site),
-        f"{component.name}_version": version,
-        "only": [],
-    }
+    changed = component.rules.at_waypoint(site) | {f"{component.name}_version": version, "only": []}
     there = Site(site.settings.model_copy(update=changed), site.cluster, site.machines)
     there.on_warning, there.progress = site.warn, site.progress
     there.before_write = site.before_write
     result = Stack(there, [component])
     mains = select(result.objects(), "Deployment", component.rules.main)
-    if [numbers(program(main)[1])[:2] for main in mains] != [numbers(version)[:2]]:
+    if [minor(program(main)[1]) for main in mains] != [minor(version)]:
         raise MlrackError(
             f"{component.name}_source does not follow {component.name}_version.",
             f"Deploy once with a source of {version}, then go on.",
@@ -127,16 +162,25 @@ def _stack_at(stack: Stack, part: Part, version: str) -> Stack:
     return result
 
 
-def _dropped_versions(verdict: Verdict) -> Problem | None:
-    if verdict.ref.kind != "CustomResourceDefinition" or not verdict.action:
+def _dropped_versions(diff: ObjectDiff) -> Problem | None:
+    if diff.ref.kind != "CustomResourceDefinition" or not diff.action:
         return None
-    stored = dig(verdict.live, "status", "storedVersions", default=[])
-    offered = [version["name"] for version in verdict.desired["spec"]["versions"]]
+    stored = dig(diff.live, "status", "storedVersions", default=[])
+    offered = [version["name"] for version in diff.desired["spec"]["versions"]]
     if not (dropped := [version for version in stored if version not in offered]):
         return None
-    name = verdict.ref.name
+    name = diff.ref.name
+    served = {version["name"] for version in dig(diff.live, "spec", "versions")}
+    if served.isdisjoint(offered) and not is_ours(diff.live or {}):
+        return Problem(
+            str(diff.ref),
+            f"It serves {', '.join(sorted(served))}, and mlrack's {', '.join(offered)}. It is "
+            "another program's, or a much older version's.",
+            f"To keep that program, switch off {labels(diff.desired)[COMPONENT]}. Else save its "
+            f"objects, and run `kubectl delete crd {name}`.",
+        )
     return Problem(
-        str(verdict.ref),
+        str(diff.ref),
         f"Objects may be stored as {', '.join(dropped)}, which the new definition lacks.",
         f"Go by way of a version that serves both. There, rewrite the objects (`kubectl get {name} "
         f"-A -o json | kubectl replace -f -`), then take {dropped[0]} out of the definition's "

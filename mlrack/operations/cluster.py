@@ -1,6 +1,6 @@
 """pyinfra operations on the cluster. They run on the machine that runs pyinfra."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
 from pyinfra import logger
@@ -31,57 +31,78 @@ class Call(PyinfraCommand):
         try:
             self._function()
         except MlrackError as error:
-            for line in str(error).splitlines():
+            text = str(error)
+            if run := Run.opened(state):
+                on_cluster = host.executing_op_hash in run.cluster_operations
+                run.failures.setdefault("" if on_cluster else host.name, error)
+                text += _findings(run) if on_cluster and host is run.leader else ""
+            for line in text.rstrip().splitlines():
                 logger.error("%s", f"{host.print_prefix}{line}")
             return False
         return True
 
 
-def cluster_step(step: Step) -> None:
-    """Register the step as one operation, under the run's leading host."""
-    run = Run.current()
-    if ctx_host.get() is run.leader:
-        _converge(run=run, step=step, name=step.name)
+def failing(error: MlrackError) -> Call:
+    def fail() -> None:
+        raise error
+
+    return Call(fail)
+
+
+def converge(run: Run, name: str, steps: Sequence[Step], *, barrier: bool = False) -> None:
+    """Register the steps as one operation, which runs under the leading host.
+
+    pyinfra keeps the order of two operations only where some host has both. So all hosts get a
+    `barrier`, and theirs fails if the leader has.
+    """
+    host = ctx_host.get()
+    if run.leader and (barrier or host is run.leader):
+        _converge(run=run, steps=steps, name=name)
+        run.cluster_operations.add(host.op_hash_order[-1])
 
 
 @operation()
-def _converge(run: Run, step: Step) -> Generator[PyinfraCommand, None, None]:
-    executing = run.state.is_executing
-    try:
-        if executing:
+def _converge(run: Run, steps: Sequence[Step]) -> Generator[PyinfraCommand, None, None]:
+    if ctx_host.get() is not run.leader:
+        if run.leader in run.state.failed_hosts:
+            cause = f"The cluster is left as it is, since the run has failed on {run.leader}."
+            yield failing(MlrackError(cause))
+    elif run.state.is_executing:
+        try:
             _require_lockstep(run)
-            if run.stale:
-                run.refresh()
-        changes = step.plan()
-    except MlrackError as error:
-        if not executing:
-            raise PyinfraError(f"{step.name}: {error}") from None
-        yield Call(partial(_fail, error))
-        return
+            run.survey_again(run.hosts)
+            # pyinfra runs each command as it comes, so a step is planned after those before it.
+            for step in steps:
+                if _propose(run, step):
+                    yield Call(partial(_execute, run, step))
+                elif run.locked and not step.writes:
+                    run.expire()  # What a wait found done may be newer than what was last read.
+        except MlrackError as error:
+            yield failing(error)
+    else:
+        try:
+            due = [step for step in steps if _propose(run, step)]
+        except MlrackError as error:
+            raise PyinfraError(str(error)) from None
+        yield from (Call(partial(_execute, run, step)) for step in due)
+
+
+def _propose(run: Run, step: Step) -> bool:
+    changes = step.plan()
     run.propose(step.component or "cluster", changes)
-    if changes:
-        yield Call(partial(_execute, run, step))
+    return any(change.action != "held" for change in changes)
 
 
 def _execute(run: Run, step: Step) -> None:
-    try:
-        if step.writes:
-            run.lock()
-        step.execute()
-    except MlrackError as error:
-        raise MlrackError(f"{error}\n{_findings(run)}".rstrip()) from None
-    finally:
-        run.stale = True
-
-
-def _fail(error: MlrackError) -> None:
-    raise error
+    if step.writes:
+        run.lock()
+    step.execute()
 
 
 def _findings(run: Run) -> str:
     from mlrack.doctor import explain_failure
 
-    return explain_failure(run.site.cluster, run.settings, run.site.machines, deploying=True)
+    return f"\n{explain_failure(run, deploying=True)}"
 
 
 def _require_lockstep(run: Run) -> None:
@@ -89,10 +110,10 @@ def _require_lockstep(run: Run) -> None:
     state, leader = run.state, run.leader
     assert leader is not None
     done = {key for key, op in state.ops[leader].items() if op.operation_meta.is_complete()}
+    done -= run.cluster_operations
     for host in state.active_hosts - {leader}:
-        if any(
-            k in done and not op.operation_meta.is_complete() for k, op in state.ops[host].items()
-        ):
+        shared = (op for key, op in state.ops[host].items() if key in done)
+        if not all(op.operation_meta.is_complete() for op in shared):
             raise MlrackError(
                 f"The cluster's turn has come before {host.name} is prepared.",
                 "Leave out --serial and --no-wait. Restarts go one node at a time without them.",

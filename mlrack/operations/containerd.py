@@ -4,10 +4,11 @@ from pyinfra.api.host import Host
 from pyinfra.api.operation import operation
 
 from mlrack.errors import MlrackError
-from mlrack.facts import HostFacts, read_facts
+from mlrack.facts import HostFacts
 from mlrack.kube.changes import Change
 from mlrack.operations import services
-from mlrack.operations.work import Commands, Work, carry_out, edit_files, one_at_a_time
+from mlrack.operations.host_change import Commands, HostChange, carry_out, one_at_a_time
+from mlrack.operations.scripts import edit_files
 
 _TOOLKIT_DROP_IN = "/99-nvidia.toml"
 
@@ -18,10 +19,10 @@ def usable_drop_ins() -> Commands:
 
     The toolkit writes it anew. With RUNTIME_CONFIG_SOURCE=file it then picks the right version.
     """
-    yield from carry_out(lambda host: plan_usable_drop_ins(read_facts(host)))
+    yield from carry_out(plan_usable_drop_ins)
 
 
-def plan_usable_drop_ins(facts: HostFacts) -> Work | None:
+def plan_usable_drop_ins(facts: HostFacts) -> HostChange | None:
     if (containerd := facts.containerd) is None:
         return None
     if foreign := [path for path in containerd.too_new if not path.endswith(_TOOLKIT_DROP_IN)]:
@@ -32,8 +33,8 @@ def plan_usable_drop_ins(facts: HostFacts) -> Work | None:
         )
     edits = dict.fromkeys(containerd.too_new, "")
     changes = [Change("delete", path, note="too new for containerd") for path in edits]
-    # A running containerd has not read the file. k3s and RKE2 start theirs again by themselves.
-    down = bool(edits) and not facts.runtime_active and facts.flavour not in ("k3s", "rke2")
+    # A running containerd has not read the file. A bundled one is started again by its owner.
+    down = bool(edits) and not facts.runtime_active and not facts.runtime_bundled
     restart = down or services.restart_is_owed(facts, "containerd")
     if restart:
         changes.append(Change("restart", "containerd"))
@@ -47,4 +48,4 @@ def plan_usable_drop_ins(facts: HostFacts) -> Work | None:
             services.restart_with(host, "containerd", edits, check)
         services.finish(host, "containerd")
 
-    return Work(changes, apply) if changes else None
+    return HostChange(changes, apply)

@@ -12,16 +12,8 @@ from mlrack.facts import Crio, HostFacts, read_facts
 from mlrack.facts.crio import OWN_SUFFIX, effective_hooks_dir, is_own
 from mlrack.kube.changes import Change, FieldChange
 from mlrack.operations import services
-from mlrack.operations.work import (
-    Commands,
-    Work,
-    carry_out,
-    edit_files,
-    file_changes,
-    file_edits,
-    name_after,
-    one_at_a_time,
-)
+from mlrack.operations.host_change import Commands, HostChange, carry_out, one_at_a_time
+from mlrack.operations.scripts import edit_files, file_changes, file_edits, name_after
 from mlrack.templating import render_text
 
 #: The GPU Operator has put its hook in each of these, depending on its version.
@@ -29,20 +21,23 @@ HOOK_FOLDERS = ("/usr/share/containers/oci/hooks.d", "/run/containers/oci/hooks.
 
 
 @operation()
-def hooks_dir(folders: Sequence[str] = HOOK_FOLDERS) -> Commands:
+def hooks_dir(
+    folders: Sequence[str] = HOOK_FOLDERS, after_restart: Callable[[], None] = lambda: None
+) -> Commands:
     """Make cri-o read hooks from `folders`, besides those that it reads already.
 
     It restarts only if that list changes, on one host at a time. With no folders, mlrack's
-    drop-in is removed. A host that does not run cri-o is left alone.
+    drop-in is removed. A host that does not run cri-o is left alone. `after_restart` is called
+    once cri-o is back, or by the next run if this one is killed before that.
     """
-    yield from carry_out(lambda host: plan_hooks_dir(read_facts(host), folders))
+    yield from carry_out(lambda facts: plan_hooks_dir(facts, folders, after_restart))
 
 
 def plan_hooks_dir(
     facts: HostFacts,
     folders: Sequence[str] = HOOK_FOLDERS,
     after_restart: Callable[[], None] = lambda: None,
-) -> Work | None:
+) -> HostChange | None:
     def apply(host: Host) -> None:
         with one_at_a_time(host):
             # Read again: the merge must not undo an edit that was made since the plan.
@@ -57,7 +52,7 @@ def plan_hooks_dir(
             services.finish(host, "crio")
 
     due = _due(facts, folders)
-    return Work(due.changes, apply) if due else None
+    return HostChange(due.changes, apply) if due else None
 
 
 @dataclass(frozen=True)
@@ -121,11 +116,8 @@ def merge(crio: Crio, folders: Sequence[str]) -> tuple[tuple[str, ...], dict[str
             f"Add {' and '.join(missing)} there, or remove that option from its unit.",
         )
     prefix = f"{crio.drop_in_folder}/"
-    rivals = [
-        file.path.removeprefix(prefix).partition("/")[0]
-        for file in others
-        if file.hooks_dir is not None and file.path.startswith(prefix)
-    ]
+    setting = (file.path for file in others if file.hooks_dir is not None)
+    rivals = [p.removeprefix(prefix).partition("/")[0] for p in setting if p.startswith(prefix)]
     merged = (*base, *missing)
     path = prefix + name_after(rivals[-1] if rivals else "", OWN_SUFFIX)
-    return merged, {path: render_text("crio-hooks.conf.j2", folders=merged)}
+    return merged, {path: render_text("hosts/crio-hooks.conf.j2", folders=merged)}

@@ -4,7 +4,8 @@ from urllib.parse import quote
 
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, Ref, annotations, dig, is_true
+from mlrack.kube.objects import Obj, Ref, annotations, dig, is_deleted, is_true, owners
+from mlrack.kube.pods import has_ended
 from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Gate, Pending, Waiter
 
@@ -19,16 +20,13 @@ def cordoned_by_us(node: Obj | None) -> bool:
 def drain(waiter: Waiter, name: str) -> None:
     """A drain that fails leaves the node as schedulable as it was."""
     client = waiter.client
-    if lost := [pod for pod in _leaving(client, name) if not _controller(pod)]:
-        raise MlrackError(
-            f"Draining {name} would lose {Ref.of(lost[0])}, which nothing would start again.",
-            "Let it finish or delete it, then run again.",
-        )
+    _evictable(client, name)  # Refuses before the cordon, where it can.
     node = client.get("v1", "Node", name)
     if node and not dig(node, "spec", "unschedulable"):
         _mark(client, node, True)
     try:
-        waiter.wait([_Emptied(name)])
+        # Listed once, as kubectl does: a pod that tolerates the cordon has successors without end.
+        waiter.wait([_Evicted(name, _evictable(client, name))])
     except MlrackError:
         uncordon(client, name)
         raise
@@ -47,8 +45,7 @@ def _mark(client: Client, node: Obj, cordon: bool) -> None:
 
 
 def _controller(pod: Obj) -> str:
-    owners = dig(pod, "metadata", "ownerReferences", default=[])
-    return next((owner["kind"] for owner in owners if owner.get("controller")), "")
+    return next((owner["kind"] for owner in owners(pod) if owner.get("controller")), "")
 
 
 def _leaving(client: Client, name: str) -> list[Obj]:
@@ -57,20 +54,30 @@ def _leaving(client: Client, name: str) -> list[Obj]:
         for pod in client.list("v1", "Pod", fields=f"spec.nodeName={name}")
         if _controller(pod) != "DaemonSet"
         and "kubernetes.io/config.mirror" not in annotations(pod)
-        and dig(pod, "status", "phase") not in ("Succeeded", "Failed")
+        and not has_ended(pod)
     ]
 
 
-class _Emptied(Gate):
+def _evictable(client: Client, name: str) -> list[Obj]:
+    pods = _leaving(client, name)
+    if lost := [pod for pod in pods if not _controller(pod)]:
+        raise MlrackError(
+            f"Draining {name} would lose {Ref.of(lost[0])}, which nothing would start again.",
+            "Let it finish or delete it, then run again.",
+        )
+    return pods
+
+
+class _Evicted(Gate):
     """Unlike other gates it writes: an eviction that a budget refuses must be asked for again."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, pods: list[Obj]) -> None:
         self.subject = f"Node/{name}"
-        self._name = name
+        self._name, self._uids = name, {pod["metadata"]["uid"] for pod in pods}
 
     def check(self, client: Client) -> Pending | None:
-        pods = _leaving(client, self._name)
-        staying = [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
+        pods = [pod for pod in _leaving(client, self._name) if pod["metadata"]["uid"] in self._uids]
+        staying = [pod for pod in pods if not is_deleted(pod)]
         if refusals := [refusal for pod in staying if (refusal := _evict(client, pod))]:
             return Pending(refusals[0])
         return Pending(f"{Ref.of(pods[0])} is still stopping") if pods else None
@@ -79,24 +86,30 @@ class _Emptied(Gate):
 def _evict(client: Client, pod: Obj) -> str:
     """Why the pod may not go yet; empty if it may."""
     ref = Ref.of(pod)
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": ref.name}}
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": ref.name},
+        # A StatefulSet gives the successor the same name.
+        "deleteOptions": {"preconditions": {"uid": pod["metadata"]["uid"]}},
+    }
     path = f"/api/v1/namespaces/{quote(ref.namespace)}/pods/{quote(ref.name)}/eviction"
     try:
         client.transport.request("POST", path, eviction, retry_seconds=0)
     except ApiError as error:
         if error.may_pass:
             return f"{ref}: {error.message}"
-        if error.status != 404:
+        if error.status not in (404, 409):
             raise
     return ""
 
 
 class NodeBack(Gate):
-    """The kubelet has reported in since the boot `old_boot_id` ended."""
+    """The kubelet has reported in from the boot `boot_id`. Until then, Ready is an older one's."""
 
-    def __init__(self, name: str, old_boot_id: str | None = None) -> None:
+    def __init__(self, name: str, boot_id: str) -> None:
         self.subject = f"Node/{name}"
-        self._name, self._old_boot_id = name, old_boot_id
+        self._name, self._boot_id = name, boot_id
 
     def check(self, client: Client) -> Pending | None:
         try:
@@ -104,6 +117,7 @@ class NodeBack(Gate):
         except MlrackError as error:
             # The only API server may be on that very host, and starts long after its sshd.
             return Pending(error.cause)
-        if dig(node, "status", "nodeInfo", "bootID", default="") == self._old_boot_id:
+        reported = dig(node, "status", "nodeInfo", "bootID")
+        if reported and self._boot_id and reported != self._boot_id:
             return Pending("its kubelet has not reported since the reboot")
         return None if is_true(node, "Ready") else Pending("it is not Ready")

@@ -6,20 +6,11 @@ from pyinfra.api.host import Host
 from pyinfra.api.operation import operation
 
 from mlrack.errors import MlrackError
-from mlrack.facts import HostFacts, read_facts
+from mlrack.facts import HostFacts
 from mlrack.facts.system import INOTIFY_INSTANCES, INOTIFY_WATCHES
 from mlrack.kube.changes import Change, FieldChange
-from mlrack.operations.work import (
-    Commands,
-    Work,
-    carry_out,
-    edit_files,
-    file_changes,
-    file_edits,
-    must_run,
-    name_after,
-    pairs,
-)
+from mlrack.operations import scripts
+from mlrack.operations.host_change import Commands, HostChange, carry_out
 
 _SUFFIX = "-mlrack-inotify.conf"
 _RAISE = """
@@ -34,10 +25,10 @@ _RAISE = """
 @operation()
 def minimums(instances: int = 1280, watches: int = 655360) -> Commands:
     """Raise the inotify limits to at least these, and keep them so across boots."""
-    yield from carry_out(lambda host: plan_minimums(read_facts(host), instances, watches))
+    yield from carry_out(lambda facts: plan_minimums(facts, instances, watches))
 
 
-def plan_minimums(facts: HostFacts, instances: int, watches: int) -> Work | None:
+def plan_minimums(facts: HostFacts, instances: int, watches: int) -> HostChange | None:
     least = {INOTIFY_INSTANCES: instances, INOTIFY_WATCHES: watches}
     least = {name: value for name, value in least.items() if value}
     for path, reason in facts.unreadable.items():
@@ -48,27 +39,27 @@ def plan_minimums(facts: HostFacts, instances: int, watches: int) -> Work | None
             )
     present = _own(facts)
     values, wanted = _drop_in(facts, least)
-    edits = file_edits(present, wanted)
+    edits = scripts.file_edits(present, wanted)
     low = {name: value for name, value in least.items() if facts.inotify.get(name, 0) < value}
     at_boot = _last_values(facts.inotify_files)
     fields = (FieldChange(name, at_boot.get(name), value) for name, value in values.items())
-    changes = file_changes(present, edits, *fields) + [
+    changes = scripts.file_changes(present, edits, *fields) + [
         Change("change", name, (FieldChange("value", facts.inotify.get(name), value),))
         for name, value in low.items()
     ]
 
     def apply(host: Host) -> None:
-        edit_files(host, edits)
+        scripts.edit_files(host, edits)
         if low:
-            must_run(host, "raise the inotify limits", _RAISE, *pairs(low))
+            scripts.must_run(host, "raise the inotify limits", _RAISE, *scripts.pairs(low))
 
-    return Work(changes, apply) if changes else None
+    return HostChange(changes, apply)
 
 
-def plan_removal(facts: HostFacts) -> Work | None:
+def plan_removal(facts: HostFacts) -> HostChange | None:
     """The live limits stay until the next boot."""
-    edits = file_edits(_own(facts), {})
-    return Work(file_changes({}, edits), lambda host: edit_files(host, edits)) if edits else None
+    edits = scripts.file_edits(_own(facts), {})
+    return HostChange(scripts.file_changes({}, edits), lambda host: scripts.edit_files(host, edits))
 
 
 def _own(facts: HostFacts) -> dict[str, str]:
@@ -95,6 +86,6 @@ def _drop_in(facts: HostFacts, least: dict[str, int]) -> tuple[dict[str, int], d
     if not values:
         return {}, {}
     rivals = [path.rpartition("/")[2] for path in others if others[path].keys() & values.keys()]
-    path = f"/etc/sysctl.d/{name_after(rivals[-1] if rivals else '', _SUFFIX)}"
+    path = f"/etc/sysctl.d/{scripts.name_after(rivals[-1] if rivals else '', _SUFFIX)}"
     lines = "".join(f"{name} = {value}\n" for name, value in values.items())
     return values, {path: f"# Written by mlrack. A higher value in another file is kept.\n{lines}"}

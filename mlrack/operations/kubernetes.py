@@ -1,6 +1,6 @@
-"""The engine as one operation, for a pyinfra deploy of your own. It needs no settings."""
+"""The steps that a component's body lists, and the engine as one operation for any deploy."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,19 +11,43 @@ from pyinfra.api.operation import operation
 from pyinfra.context import ctx_host, ctx_state
 
 from mlrack import sources
-from mlrack.display import change_lines
+from mlrack.component import After, Gates, Objects, Ready, Step, listing
 from mlrack.errors import MlrackError
-from mlrack.kube.apply import apply
+from mlrack.kube import apply as engine
 from mlrack.kube.client import Client
+from mlrack.kube.display import change_lines
 from mlrack.kube.gates import Served
 from mlrack.kube.normalise import is_custom, normalise, set_scopes, without_hooks
 from mlrack.kube.objects import Obj, Ref, select
 from mlrack.kube.plan import Planner
 from mlrack.kube.serving import gates_for
-from mlrack.kube.wait import Waiter
+from mlrack.kube.wait import Gate, Waiter
 from mlrack.operations.cluster import Call
 
-__all__ = ["manifests"]
+__all__ = ["READY", "after", "apply", "manifests", "wait"]
+
+#: For `wait`: all that the task has applied so far is ready.
+READY = Ready()
+
+
+def apply(title: str, objects: list[Obj] | Callable[[], list[Obj]]) -> None:
+    """Converge objects. A function is a late value: it is called for the plan, and at its turn."""
+    listing().entries.append(Objects(title, objects))
+
+
+def wait(title: str, *gates: Gate | Ready | Callable[[], Iterable[Gate]]) -> None:
+    """Hold the task's next steps until these hold. A function gives gates at its turn."""
+    listing().entries.append(Gates(title, gates))
+
+
+def after(*components: str) -> None:
+    """Hold the task's next steps until these are done, where they are in the same block."""
+    listing().entries += map(After, components)
+
+
+def run(step: Step) -> None:
+    """Work that is not the applying of objects."""
+    listing().entries.append(step)
 
 
 @operation()
@@ -53,7 +77,7 @@ def manifests(
         for obj in objects:
             normalise(obj)
         planner = Planner(client)
-        changes = [change for verdict in planner.plan(objects) if (change := verdict.change)]
+        changes = [change for diff in planner.plan(objects) if (change := diff.change)]
     except MlrackError as error:
         raise OperationError(str(error)) from None
     for line in change_lines(changes, diff=ctx_state.get().config.DIFF):
@@ -67,6 +91,6 @@ def manifests(
 
 def _converge(planner: Planner, objects: list[Obj], waiter: Waiter) -> None:
     built_in = [obj for obj in objects if not is_custom(Ref.of(obj))]
-    apply(planner, built_in, waiter)
+    engine.apply(planner, built_in, waiter)
     waiter.wait([Served(select(objects, "CustomResourceDefinition")), *gates_for(built_in)])
-    apply(planner, objects, waiter)
+    engine.apply(planner, objects, waiter)

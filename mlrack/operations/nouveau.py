@@ -2,15 +2,16 @@
 
 from pyinfra.api.operation import operation
 
-from mlrack.facts import HostFacts, read_facts
+from mlrack.facts import HostFacts
 from mlrack.kube.changes import Change, FieldChange
-from mlrack.operations.work import Commands, Work, carry_out, file_changes, file_edits, must_run
+from mlrack.operations.host_change import Commands, HostChange, carry_out
+from mlrack.operations.scripts import file_changes, file_edits, must_run
 
 _PATH = "/etc/modprobe.d/mlrack-nouveau.conf"
 _TEXT = "# Written by mlrack.\nblacklist nouveau\noptions nouveau modeset=0\n"
 # The initramfs loads nouveau long before /etc is mounted, so it needs the blacklist too.
 _SCRIPT = """
-    mkdir -p -- "$state" && : >"$state/initramfs" || exit
+    take_turn && : >"$state/initramfs" || exit
     if [ -n "$2" ]; then write "$1" "$2"; else rm -f -- "$1"; fi || exit
     if has update-initramfs; then
         update-initramfs -u -k all
@@ -23,21 +24,20 @@ _SCRIPT = """
 @operation()
 def blacklist(present: bool = True) -> Commands:
     """Blacklist nouveau, or take our blacklist away, and rebuild the initramfs. No reboot."""
-    yield from carry_out(lambda host: plan_blacklist(read_facts(host), present))
+    yield from carry_out(lambda facts: plan_blacklist(facts, present))
 
 
-def plan_blacklist(facts: HostFacts, present: bool = True) -> Work | None:
+def plan_blacklist(facts: HostFacts, present: bool = True) -> HostChange | None:
     own = {path: text for path, text in facts.own_files.items() if path == _PATH}
     # Loaded in spite of somebody's blacklist: that one has not reached the initramfs.
-    harmless = facts.nouveau_loaded is False and (
-        facts.nouveau_blacklisted or facts.driver == "host"
-    )
+    kept_off = facts.nouveau_blacklisted or facts.driver == "host"
+    harmless = facts.nouveau_loaded is False and kept_off
     text = _TEXT if present and (own or not harmless) else ""
     edits = file_edits(own, {_PATH: text} if text else {})
     if not edits and "initramfs" not in facts.unfinished:
         return None
     field = FieldChange("blacklist", None, "nouveau")
-    return Work(
+    return HostChange(
         [*file_changes(own, edits, field), Change("run", "initramfs", note="rebuild it")],
         lambda host: must_run(host, "update the blacklist of nouveau", _SCRIPT, _PATH, text),
     )

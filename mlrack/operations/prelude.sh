@@ -6,6 +6,12 @@ state=/var/lib/mlrack/v1
 fail() { printf '%s\n' "$*" >&2; exit 1; }
 has() { command -v "$1" >/dev/null 2>&1; }
 
+# A script outlives the run that is killed. This waits for any such that has called it too.
+take_turn() {
+    mkdir -p -- "$state" || return
+    if has flock; then exec 9<"$state" && flock 9; fi
+}
+
 # Moves $temporary to $1, so that a reader or a crash never meets half a file.
 settle() {
     sync "$temporary" 2>/dev/null

@@ -8,10 +8,10 @@ from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host
 from pyinfra.connectors.util import clear_askpass_cache
 
+from mlrack.access.tunnel import reconnecting
 from mlrack.errors import MlrackError
 from mlrack.facts import HostFacts
 from mlrack.facts.shell import run_as_root
-from mlrack.tunnel import reconnecting
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 

@@ -4,6 +4,7 @@
 
 service=$1 check=$2
 shift 2
+take_turn || exit
 # Holds the old files until the service is known to run. After a killed run it is added to, so
 # that undoing still leads back to the last state that worked.
 journal=$state/$service-restart
@@ -32,8 +33,12 @@ undo() {
     done
 }
 
-# cri-o's unit has no start time-out of its own.
-restart() { timeout 180 systemctl restart "$service" && systemctl is-active --quiet "$service"; }
+restart() {
+    # After a few failed starts systemd refuses the next, whatever has been mended since.
+    systemctl reset-failed "$service" 2>/dev/null
+    # cri-o's unit has no start time-out of its own.
+    timeout 180 systemctl restart "$service" && systemctl is-active --quiet "$service"
+}
 
 give_up() {
     undo

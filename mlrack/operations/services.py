@@ -7,7 +7,7 @@ from pyinfra.api.host import Host
 
 from mlrack.errors import MlrackError
 from mlrack.facts import HostFacts
-from mlrack.operations.work import must_run, pairs, run_script, script_file
+from mlrack.operations.scripts import must_run, pairs, run_script, script_file
 
 
 def restart_is_owed(facts: HostFacts, service: str) -> bool:
@@ -41,9 +41,8 @@ def restart_with(host: Host, service: str, edits: Mapping[str, str], check: Sequ
         outcome = f"The old configuration is back, but {service} is still down."
     else:
         outcome = "The next run finishes it."
-    raise MlrackError(
-        f"On {host.name}, {cause}. {outcome}", f"Look at {where} on the host, then run again."
-    )
+    remedy = f"Look at {where} on the host, then run again."
+    raise MlrackError(f"On {host.name}, {cause}. {outcome}", remedy)
 
 
 def finish(host: Host, service: str) -> None:

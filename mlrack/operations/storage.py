@@ -5,9 +5,10 @@ import os
 from pyinfra.api.operation import operation
 
 from mlrack.errors import MlrackError
-from mlrack.facts import HostFacts, read_facts
+from mlrack.facts import HostFacts
 from mlrack.kube.changes import Change, FieldChange
-from mlrack.operations.work import Commands, Work, carry_out, must_run
+from mlrack.operations.host_change import Commands, HostChange, carry_out
+from mlrack.operations.scripts import must_run
 
 _TYPE = "container_file_t"
 _NFS_PACKAGES = {"debian": "nfs-common", "rhel": "nfs-utils"}
@@ -30,16 +31,16 @@ _FOLDER = f"""
 @operation()
 def volume_folder(path: str) -> Commands:
     """Make a folder for local volumes. Under SELinux, label it so that a relabel keeps it."""
-    yield from carry_out(lambda host: plan_volume_folder(read_facts(host, [path]), path))
+    yield from carry_out(lambda facts: plan_volume_folder(facts, path), [path])
 
 
 @operation()
 def nfs_client() -> Commands:
     """Install the package that has mount.nfs, on the Debian and RHEL families."""
-    yield from carry_out(lambda host: plan_nfs_client(read_facts(host)))
+    yield from carry_out(plan_nfs_client)
 
 
-def plan_volume_folder(facts: HostFacts, path: str) -> Work | None:
+def plan_volume_folder(facts: HostFacts, path: str) -> HostChange | None:
     if not path.startswith("/"):
         raise MlrackError(f"{path!r} is not an absolute path.", "Start it with a slash.")
     if facts.selinux is None:
@@ -56,12 +57,10 @@ def plan_volume_folder(facts: HostFacts, path: str) -> Work | None:
         changes.append(Change("change", f"{path}/", (field,), note="label it"))
     arguments = (path, "label" if labelled else "", new_rule)
     goal = f"prepare {path}"
-    return (
-        Work(changes, lambda host: must_run(host, goal, _FOLDER, *arguments)) if changes else None
-    )
+    return HostChange(changes, lambda host: must_run(host, goal, _FOLDER, *arguments))
 
 
-def plan_nfs_client(facts: HostFacts) -> Work | None:
+def plan_nfs_client(facts: HostFacts) -> HostChange | None:
     if facts.mount_nfs:
         return None
     if (package := _NFS_PACKAGES.get(facts.distribution.family)) is None:
@@ -71,7 +70,7 @@ def plan_nfs_client(facts: HostFacts) -> Work | None:
             "Install its NFS client package.",
         )
     script = 'install_package "$1" && { has mount.nfs || fail "it brought no mount.nfs"; }'
-    return Work(
+    return HostChange(
         [Change("create", package, note="install the package")],
         lambda host: must_run(host, f"install {package}", script, package),
     )

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, explained
 from mlrack.kube.client import Client
+from mlrack.kube.objects import name_of
 from mlrack.paths import sandbox_dir
 from mlrack.sandbox.control_plane import USER_AGENT, ControlPlane
 from mlrack.sandbox.nodes import node_object
@@ -51,16 +52,18 @@ class Sandbox:
         pod_start: float | None = None,
         *,
         workers: int | None = None,
+        mixed_runtimes: bool = False,
         snapshot: Path | None = None,
         api_server_flags: Sequence[str] | None = None,
         end_with_caller: bool = False,
     ) -> Self:
         """Start what is not running. An option left out stays as it is.
 
-        A new sandbox has two GPU nodes, or is a copy of `snapshot`.
+        A new sandbox has two GPU nodes, or is a copy of `snapshot`. All its nodes run cri-o. With
+        `mixed_runtimes` only the odd GPU nodes do, and the others run containerd.
         """
         options = (gpu_nodes, pod_start, workers, api_server_flags)
-        if all(option is None for option in options) and self.running:
+        if all(option is None for option in options) and not mixed_runtimes and self.running:
             return self
         if sys.platform != "linux":
             raise MlrackError("The sandbox needs Linux.", "Run it in a Linux virtual machine.")
@@ -68,7 +71,7 @@ class Sandbox:
             if not (self.folder / FILE).exists():
                 self._create(snapshot)
             state = State.read(self.folder)
-            nodes = _resized(state.nodes, gpu_nodes, workers)
+            nodes = _resized(state.nodes, gpu_nodes, workers, mixed_runtimes)
             if api_server_flags is not None and list(api_server_flags) != state.api_server_flags:
                 state.api_server_flags = list(api_server_flags)
                 self._ready.unlink(missing_ok=True)
@@ -112,6 +115,8 @@ class Sandbox:
         *,
         webhook_delay: Mapping[str, float] | None = None,
         pods: Mapping[str, str] | None = None,
+        logs: Mapping[str, str] | None = None,
+        policy_error: str = "",
     ) -> None:
         """Replace all faults. Keys are the start of a pod's name; a delay may be `math.inf`."""
         if unknown := set((pods or {}).values()) - set(POD_FAULTS):
@@ -120,15 +125,12 @@ class Sandbox:
             raise MlrackError("A webhook's delay must be zero or more seconds.")
         with self._changing() as state:
             state.webhook_delay, state.pod_faults = dict(webhook_delay or {}), dict(pods or {})
+            state.pod_logs, state.policy_error = dict(logs or {}), policy_error
 
-    def pause(self) -> None:
+    def pause(self, paused: bool = True) -> None:
         """From the return on, the simulator writes nothing. Webhooks still answer."""
         with self._changing() as state:
-            state.paused = True
-
-    def resume(self) -> None:
-        with self._changing() as state:
-            state.paused = False
+            state.paused = paused
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -136,7 +138,7 @@ class Sandbox:
         try:
             yield
         finally:
-            self.resume()
+            self.pause(False)
 
     def snapshot(self, target: Path) -> Path:
         """Copy the running sandbox into a new folder, for `up(snapshot=...)`."""
@@ -181,7 +183,7 @@ class Sandbox:
         if nodes == state.nodes:
             return
         client = self.control_plane.own_client()
-        present = {n["metadata"]["name"] for n in client.list("v1", "Node", metadata_only=True)}
+        present = {name_of(n) for n in client.list("v1", "Node", metadata_only=True)}
         for name in state.nodes.keys() - nodes.keys():
             client.delete(node_object(name, state.nodes[name]))
         for name, node in nodes.items():
@@ -211,30 +213,32 @@ class Sandbox:
 
         # Beside the folder, which `down` removes while it holds the lock.
         lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
-        try:
+        remedy = "Set MLRACK_HOME to a folder that you can write to."
+        with explained(f"Cannot keep a sandbox in {self.home}", remedy):
             self.home.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except OSError as error:
-            raise MlrackError(
-                f"Cannot keep a sandbox in {self.home}: {error.strerror}.",
-                "Set MLRACK_HOME to a folder that you can write to.",
-            ) from None
-        try:
+            held = lock.acquire()
+        with held:
             yield
-        finally:
-            lock.release()
 
 
-def _resized(nodes: dict[str, Node], gpu_nodes: int | None, workers: int | None) -> dict[str, Node]:
+def _resized(
+    nodes: dict[str, Node], gpu_nodes: int | None, workers: int | None, mixed: bool
+) -> dict[str, Node]:
     if not nodes:
-        nodes = {"cp-1": Node(control_plane=True)}
+        nodes = {"cp-1": Node("containerd" if mixed else "cri-o", control_plane=True)}
         gpu_nodes = 2 if gpu_nodes is None else gpu_nodes
+    usual = nodes["cp-1"].runtime
+    if mixed and usual == "cri-o":
+        raise MlrackError(
+            "This sandbox was made with cri-o alone, and its hosts keep their runtime.",
+            "Run `mlrack sandbox down` first.",
+        )
     for prefix, count, gpus in (("gpu-", gpu_nodes, _GPUS_PER_NODE), ("worker-", workers, 0)):
         if count is not None:
             others = {name: node for name, node in nodes.items() if not name.startswith(prefix)}
             nodes = others | {
                 f"{prefix}{number}": nodes.get(f"{prefix}{number}")
-                or Node("cri-o" if gpus and number % 2 else "containerd", gpus)
+                or Node("cri-o" if gpus and number % 2 else usual, gpus)
                 for number in range(1, count + 1)
             }
     return nodes

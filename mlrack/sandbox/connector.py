@@ -40,12 +40,8 @@ class SandboxConnector(BaseConnector):
         from mlrack.sandbox.hosts import enter_command
 
         # The user is root already, so sudo and its like are left out.
-        inner = make_unix_command(
-            command,
-            _env=arguments.get("_env"),
-            _chdir=arguments.get("_chdir"),
-            _shell_executable=None,
-        )
+        context = {key: arguments.get(key) for key in ("_env", "_chdir")}
+        inner = make_unix_command(command, _shell_executable=None, **context)
         logger.debug("Running command on %s: %s", self.host.name, inner)
         if print_input:
             echo(f"{self.host.print_prefix}>>> {inner}", err=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from mlrack.errors import MlrackError
@@ -15,7 +16,7 @@ from mlrack.kube.client import Client
 from mlrack.kube.objects import Obj
 from mlrack.paths import write_atomic
 from mlrack.sandbox.processes import Process
-from mlrack.tools import program
+from mlrack.sources.tools import program
 
 USER_AGENT = "sandbox"
 #: In the run folder. The API server sends here all that it would send into the cluster.
@@ -76,13 +77,9 @@ class ControlPlane:
         self.controllers = Process(self.run, "kube-controller-manager")
         self.scheduler = Process(self.run, "kube-scheduler")
         self.simulator = Process(self.run, "simulator")
-        self.processes = [
-            self.simulator,
-            self.scheduler,
-            self.controllers,
-            self.api_server,
-            self.etcd,
-        ]
+        #: In the order of stopping.
+        users = [self.simulator, self.scheduler, self.controllers]
+        self.processes = [*users, self.api_server, self.etcd]
 
     @property
     def running(self) -> bool:
@@ -139,11 +136,8 @@ class ControlPlane:
             ]
         )
         transport = self.own_client().transport
-        self.wait(
-            "the API server",
-            lambda: transport.request("GET", "/readyz", retry_seconds=0).status == 200,
-            [self.etcd, self.api_server],
-        )
+        ready = partial(transport.request, "GET", "/readyz", retry_seconds=0)
+        self.wait("the API server", lambda: ready().status == 200, [self.etcd, self.api_server])
 
     def own_client(self) -> Client:
         """For the sandbox's own requests, which the audit log leaves out."""
@@ -202,12 +196,8 @@ class ControlPlane:
         self.simulator.start([sys.executable, "-m", "mlrack.sandbox.simulator"])
         self.wait("etcd", (self.run / "etcd:0").exists, [self.etcd])
         self.start_api_server(api_server_flags)
-        shared = [
-            "--leader-elect=false",
-            "--secure-port=0",
-            "--kube-api-qps=1000",
-            "--kube-api-burst=2000",
-        ]
+        unthrottled = ["--kube-api-qps=1000", "--kube-api-burst=2000"]
+        shared = ["--leader-elect=false", "--secure-port=0", *unthrottled]
         names = ",".join(f"{name}-controller" for name in _CONTROLLERS.split())
         self.controllers.start(
             [
@@ -220,9 +210,8 @@ class ControlPlane:
                 *shared,
             ]
         )
-        self.scheduler.start(
-            [program("kube-scheduler"), "--kubeconfig=scheduler.kubeconfig", *shared]
-        )
+        scheduler = program("kube-scheduler")
+        self.scheduler.start([scheduler, "--kubeconfig=scheduler.kubeconfig", *shared])
         self.wait("the simulator", (self.run / SYNCED).exists, self.processes)
 
     def _port(self) -> int:
@@ -243,15 +232,13 @@ class ControlPlane:
     def _make_keys(self) -> None:
         if (self.keys / "ca.crt").exists():
             return
-        from mlrack.sandbox.certificates import Authority
+        from mlrack.sandbox.certificates import CA, issue, own_pair
 
-        authority = Authority("mlrack-sandbox")
-        pairs = {name: authority.for_user(user, "system:masters") for name, user in _USERS.items()}
-        pairs["server"] = authority.for_server(
-            "127.0.0.1", "127.96.0.1", "localhost", "kubernetes", "kubernetes.default.svc"
-        )
-        pairs["tokens"] = authority.for_server("tokens")
-        pairs["ca"] = authority.pair  # Last, since it says that the others are there.
+        hosts = ("127.0.0.1", "127.96.0.1", "localhost", "kubernetes", "kubernetes.default.svc")
+        authority = CA()
+        pairs = {name: issue(authority, name, user=user) for name, user in _USERS.items()}
+        pairs.update(server=issue(authority, *hosts), tokens=issue(authority, "tokens"))
+        pairs["ca"] = own_pair(authority)  # Last, since it says that the others are there.
         for name, pair in pairs.items():
             write_atomic(self.keys / f"{name}.key", pair.key, 0o600)
             write_atomic(self.keys / f"{name}.crt", pair.certificate)
@@ -260,15 +247,11 @@ class ControlPlane:
         def embedded(file: str) -> str:
             return base64.b64encode((self.keys / file).read_bytes()).decode()
 
-        cluster = {
-            "server": f"https://127.0.0.1:{port}",
-            "certificate-authority-data": embedded("ca.crt"),
-        }
+        server = f"https://127.0.0.1:{port}"
+        cluster = {"server": server, "certificate-authority-data": embedded("ca.crt")}
         for name in _USERS:
-            user = {
-                "client-certificate-data": embedded(f"{name}.crt"),
-                "client-key-data": embedded(f"{name}.key"),
-            }
+            certificate, key = embedded(f"{name}.crt"), embedded(f"{name}.key")
+            user = {"client-certificate-data": certificate, "client-key-data": key}
             config: Obj = {
                 "apiVersion": "v1",
                 "kind": "Config",

@@ -43,9 +43,8 @@ class HostTree:
 
     def write(self, path: str, content: str | bytes, mode: int = 0o644) -> None:
         # By replacing, since the programs are hard links that all hosts share.
-        write_atomic(
-            self.path(path), content.encode() if isinstance(content, str) else content, mode
-        )
+        data = content.encode() if isinstance(content, str) else content
+        write_atomic(self.path(path), data, mode)
 
     def install(self, program: str, stand_in: str = "present") -> None:
         """Add a program: a name in /usr/bin, or a path."""
@@ -91,10 +90,8 @@ def machine_id(name: str) -> str:
 
 def enter_command(root: Path, command: str) -> list[str]:
     """Runs shell text as the root of new user, mount, UTS, IPC and network namespaces."""
-    enter = (
-        'mount --bind /dev/null "$1/dev/null" && '
-        'exec "$0" "$1" /bin/env -i PATH=/usr/bin sh -c "$2"'
-    )
+    enter = 'mount --bind /dev/null "$1/dev/null" && '
+    enter += 'exec "$0" "$1" /bin/env -i PATH=/usr/bin sh -c "$2"'
     unshare = ["unshare", "--user", "--map-root-user", "--mount", "--uts", "--ipc", "--net"]
     return [*unshare, "sh", "-c", enter, find_program("chroot") or "chroot", str(root), command]
 

@@ -43,6 +43,7 @@ def sandbox_groups(inventory_file: str) -> Groups:
         sandbox.up()
     site = Path(inventory_file).resolve().parent.parent
     settings = {"kubeconfig": str(sandbox.kubeconfig), **source_settings(site)}
+    settings["pipelines_storage_class"] = "local-path"  # A rehearsal has no data to lose.
     nodes = sandbox.nodes
     entries = _hosts(sandbox, nodes)
     if entries is None:
@@ -94,11 +95,10 @@ def _fit_gpus(sandbox: Sandbox, name: str, count: int) -> None:
 
 
 def _is_cached(release: dict[str, str]) -> bool:
-    components = (key.removesuffix("_source") for key in standin_settings())
     return all(
         (cache_dir() / "sources" / f"{wanted.key}.json").exists()
-        for component in components
-        for wanted in resolve([component.replace("_", "-")], release[component], None, None)
+        for component, version in release.items()
+        for wanted in resolve([component.replace("_", "-")], version, None, None)
     )
 
 

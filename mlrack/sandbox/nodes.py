@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from mlrack.kube.objects import Obj
 from mlrack.sandbox.hosts import machine_id
 from mlrack.sandbox.state import Node
-from mlrack.tools import KUBERNETES_VERSION
+from mlrack.sources.tools import KUBERNETES_VERSION
 
 #: Annotations for the hardware. The simulator leaves a node without them alone.
 GPUS = "sandbox.mlrack/gpus"
@@ -35,12 +35,8 @@ def node_object(name: str, node: Node, *, alone: bool = False) -> Obj:
     }
     tainted = node.control_plane and not alone
     cores, gibibytes = (32, 256) if node.gpus else (8, 32)
-    capacity = {
-        "cpu": str(cores),
-        "memory": f"{gibibytes << 20}Ki",
-        "ephemeral-storage": f"{900 << 20}Ki",
-        "pods": "110",
-    }
+    capacity = {"cpu": str(cores), "memory": f"{gibibytes << 20}Ki", "pods": "110"}
+    capacity["ephemeral-storage"] = f"{900 << 20}Ki"
     conditions = [
         ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
         ("DiskPressure", "False", "KubeletHasNoDiskPressure"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -64,11 +65,8 @@ class Process:
 
     def start(self, command: Sequence[str | Path]) -> None:
         """Run in the record's folder: sockets then have short paths, however deep that is."""
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.lower().endswith("_proxy") and not name.startswith(("ETCD_", "KUBE"))
-        }
+        kept = (name for name in os.environ if not re.match(r"ETCD_|KUBE|.*(?i:_proxy)$", name))
+        environment = {name: os.environ[name] for name in kept}
         # Memory for CPU: collecting garbage is much of an API server's work on large CRDs.
         environment.update(GOGC="250", GOMEMLIMIT="2500MiB")
         with self.log.open("wb") as log:

@@ -10,8 +10,10 @@ from mlrack.paths import write_atomic
 FILE = "sandbox.json"
 #: In the run folder. The simulator holds it while it may write to the cluster.
 STEP_LOCK = "step.lock"
-#: "ContainerCreating" never starts, and "Running" never ends.
-POD_FAULTS = ("ImagePullBackOff", "CrashLoopBackOff", "ContainerCreating", "Running")
+#: "ContainerCreating" never starts, "Init" stays in its first init container, "Init:Error" keeps
+#: crashing in its last, and "Running" never ends.
+_WAITING = ("ImagePullBackOff", "CrashLoopBackOff", "ContainerCreating")
+POD_FAULTS = (*_WAITING, "Init", "Init:Error", "Running")
 
 _FORMAT = 1
 
@@ -32,6 +34,10 @@ class State:
     webhook_delay: dict[str, float] = field(default_factory=dict)
     #: One of POD_FAULTS, by the start of the pod's name.
     pod_faults: dict[str, str] = field(default_factory=dict)
+    #: What pods have logged, by the start of their names.
+    pod_logs: dict[str, str] = field(default_factory=dict)
+    #: Why the GPU Operator cannot reconcile its policy.
+    policy_error: str = ""
     paused: bool = False
     api_server_flags: list[str] = field(default_factory=list)
     #: A process whose end ends the sandbox.
@@ -46,9 +52,8 @@ class State:
                 nodes = {name: Node(**node) for name, node in stored.pop("nodes").items()}
                 return cls(nodes, **stored)
         except FileNotFoundError:
-            raise MlrackError(
-                f"There is no sandbox in {folder}.", "Start one with `mlrack sandbox up`."
-            ) from None
+            remedy = "Start one with `mlrack sandbox up`."
+            raise MlrackError(f"There is no sandbox in {folder}.", remedy) from None
         except (ValueError, KeyError, TypeError, AttributeError):
             pass
         raise MlrackError(
@@ -57,4 +62,5 @@ class State:
         )
 
     def write(self, folder: Path) -> None:
-        write_atomic(folder / FILE, json.dumps({"format": _FORMAT, **asdict(self)}).encode())
+        given = {key: value for key, value in asdict(self).items() if value or key == "nodes"}
+        write_atomic(folder / FILE, json.dumps({"format": _FORMAT, **given}).encode())

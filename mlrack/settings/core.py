@@ -9,15 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from mlrack.errors import Problem
 from mlrack.kube.paths import parse_path
-from mlrack.pins import RELEASES
+from mlrack.pins import RELEASES, trainer_fits_kueue
 from mlrack.settings.sources import Patches, Source, Values
 from mlrack.settings.types import CommaSeparated, DottedName, Integer, Model, matching, suggest
 
-Version = Annotated[str, AfterValidator(matching(r"\w[\w.+-]*", "a version such as 'v1.2.3'"))]
+Version = Annotated[str, matching(r"\w[\w.+-]*", "a version such as 'v1.2.3'")]
 _REGISTRY = r"[a-zA-Z0-9]([a-zA-Z0-9.-]*[a-zA-Z0-9])?(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
-Registry = Annotated[
-    str, AfterValidator(matching(_REGISTRY, "a registry such as 'registry.example.com/mirror'"))
-]
+Registry = Annotated[str, matching(_REGISTRY, "a registry such as 'registry.example.com/mirror'")]
 
 
 def _as_text(value: Any) -> Any:
@@ -27,6 +25,15 @@ def _as_text(value: Any) -> Any:
 def _field_path(text: str) -> str:
     parse_path(text)
     return text
+
+
+def _not_blank(value: Any) -> Any:
+    if isinstance(value, str) and not value.replace(",", "").strip():
+        raise ValueError("it is empty, as from a shell variable that is not set")
+    return value
+
+
+_NotBlank = BeforeValidator(_not_blank)
 
 
 class IgnoredFields(Model):
@@ -44,7 +51,7 @@ class CoreSettings(Model):
     stack_release: str = "2026.08"
     """The set of component versions: `"2026.08"` or `"2026.03"`."""
 
-    only: Annotated[list[str], CommaSeparated] = Field(default_factory=list)
+    only: Annotated[list[str], CommaSeparated, _NotBlank] = Field(default_factory=list)
     """The components to converge, comma-separated. The others are left alone."""
 
     kubeconfig: Annotated[str | None, BeforeValidator(_as_text)] = None
@@ -71,7 +78,7 @@ class CoreSettings(Model):
     ignore_fields: list[IgnoredFields] = Field(default_factory=list)
     """Fields that are set at creation and from then on left alone."""
 
-    extra_components: Annotated[list[Path], CommaSeparated] = Field(default_factory=list)
+    extra_components: Annotated[list[Path], CommaSeparated, _NotBlank] = Field(default_factory=list)
     """Python files that each define a component of the site's own."""
 
     @field_validator("stack_release", mode="before")
@@ -137,18 +144,10 @@ class ComponentSettings(CoreSettings):
     pipelines_patches: Patches | None = None
 
 
-def minor(version: str) -> tuple[int, ...]:
-    """(0, 19) for v0.19.2. Empty for a branch or the like."""
-    match = re.match(r"v?(\d+)\.(\d+)", version)
-    return tuple(map(int, match.groups())) if match else ()
-
-
 def check_versions(settings: ComponentSettings) -> Iterator[Problem]:
     trainer, kueue = settings.version_of("trainer_v2"), settings.version_of("kueue")
-    if not (settings.trainer_v2_enabled and settings.kueue_enabled):
-        return
-    # Kueue starts a TrainJob through a field that Trainer 2.2 replaced and Kueue 0.17 followed.
-    if minor(trainer) and minor(kueue) and (minor(trainer) >= (2, 2)) != (minor(kueue) >= (0, 17)):
+    both = settings.trainer_v2_enabled and settings.kueue_enabled
+    if both and not trainer_fits_kueue(trainer, kueue):
         yield Problem(
             "trainer_v2_version and kueue_version",
             f"Trainer {trainer} does not work with Kueue {kueue}: TrainJobs would not start.",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from mlrack.settings.types import CommaSeparated, DottedName, Integer, Model, matching
 
@@ -11,25 +11,12 @@ DriverVersion = Annotated[
     str,
     # `--data gpu_driver_version=580` arrives as a number.
     BeforeValidator(lambda value: str(value) if type(value) is int else value),
-    AfterValidator(matching(r"[0-9]{3,4}(\.[0-9]+){0,2}", "a driver version such as '580.105.08'")),
+    matching(r"[0-9]{3,4}(\.[0-9]+){0,2}", "a driver version such as '580.105.08'"),
 ]
-MigLayout = Annotated[
-    str,
-    AfterValidator(
-        matching(
-            r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?", "a MIG layout such as 'all-1g.10gb'"
-        )
-    ),
-]
-PinnedImage = Annotated[
-    str,
-    AfterValidator(
-        matching(
-            r"[a-zA-Z0-9][-\w./:]*(:\w[-\w.]*|@sha256:[0-9a-f]{64})",
-            "an image with a tag or digest",
-        )
-    ),
-]
+_LABEL_VALUE = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+MigLayout = Annotated[str, matching(_LABEL_VALUE, "a MIG layout such as 'all-1g.10gb'")]
+_PINNED = r"[a-zA-Z0-9][-\w./:]*(:\w[-\w.]*|@sha256:[0-9a-f]{64})"
+PinnedImage = Annotated[str, matching(_PINNED, "an image with a tag or digest")]
 
 
 class GpuSharing(Model):
@@ -63,7 +50,8 @@ class GpuSettings(Model):
     operator's on the other nodes."""
 
     gpu_driver_version: DriverVersion | None = None
-    """The driver that the operator installs, in place of its release's."""
+    """The driver that the operator installs, in place of its release's. Give the whole version; a
+    precompiled driver goes by its branch alone."""
 
     gpu_toolkit: Provider = "auto"
     """Who provides NVIDIA's container toolkit. `auto` uses a host's own where the host also has

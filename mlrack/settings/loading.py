@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mlrack.errors import Problem, ProblemsError
+from mlrack.kube.masking import mask_message
 from mlrack.settings.hosts import HostSettings
 from mlrack.settings.model import CHECKS, Settings
 
@@ -16,12 +17,12 @@ _NOT_OURS = ("_", "ssh_", "sandbox_", "site_")
 _REMEDY = "Correct it in group_data, the inventory or --data; docs/settings.md describes it."
 
 
-def load_settings(data: Mapping[str, Any]) -> Settings:
+def load_settings(data: Mapping[str, Any], model: type[Settings] = Settings) -> Settings:
     """Raises ProblemsError."""
     ours = _ours(data)
-    problems = [_unknown(key) for key in ours if key not in Settings.model_fields]
+    problems = [_unknown(key) for key in ours if key not in model.model_fields]
     try:
-        settings = Settings(**{k: v for k, v in ours.items() if k in Settings.model_fields})
+        settings = model(**{k: v for k, v in ours.items() if k in model.model_fields})
     except ValidationError as error:
         raise ProblemsError([*problems, *map(_problem, error.errors())]) from None
     problems += [problem for check in CHECKS for problem in check(settings)]
@@ -31,7 +32,9 @@ def load_settings(data: Mapping[str, Any]) -> Settings:
 
 
 def load_site_settings(
-    hosts: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
+    hosts: Mapping[str, Mapping[str, Any]],
+    shared: Mapping[str, Any],
+    model: type[Settings] = Settings,
 ) -> tuple[Settings, dict[str, Settings]]:
     """The cluster's settings, and each host's. `shared` is the data that all hosts have.
 
@@ -48,7 +51,7 @@ def load_site_settings(
             merged[key] = value
     if problems:
         raise ProblemsError(problems)
-    settings = load_settings(merged)
+    settings = load_settings(merged, model)
     per_host = {}
     for name, data in hosts.items():
         own = {key: value for key, value in data.items() if key in HostSettings.model_fields}
@@ -68,9 +71,8 @@ def _ours(data: Mapping[str, Any]) -> dict[str, Any]:
 def _unknown(key: str) -> Problem:
     close = difflib.get_close_matches(key.lower().replace("-", "_"), Settings.model_fields, n=1)
     remedy = "See docs/settings.md. Start keys of your own with `site_`."
-    return Problem(
-        key, "There is no such setting.", f"Did you mean `{close[0]}`?" if close else remedy
-    )
+    remedy = f"Did you mean `{close[0]}`?" if close else remedy
+    return Problem(key, "There is no such setting.", remedy)
 
 
 def _problem(details: ErrorDetails, suffix: str = "") -> Problem:
@@ -78,5 +80,6 @@ def _problem(details: ErrorDetails, suffix: str = "") -> Problem:
     parts = [part for part in details["loc"] if "[" not in str(part)]
     subject = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
     cause = details["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    cause = mask_message(cause, {subject: details["input"]})
     cause = cause[0].upper() + cause[1:] + ("" if cause.endswith((".", "?")) else ".")
     return Problem((subject.lstrip(".") or "settings") + suffix, cause, _REMEDY)

@@ -55,13 +55,7 @@ _TITLES = {
     "LifecycleSettings": "Adoption, upgrades and reports",
     "VerifySettings": "Verification",
 }
-_PLAIN: dict[Any, str] = {
-    bool: "true or false",
-    int: "number",
-    str: "text",
-    SecretStr: "text",
-    Path: "path",
-}
+_PLAIN = {bool: "true or false", int: "number", str: "text", SecretStr: "text", Path: "path"}
 
 
 def page() -> str:

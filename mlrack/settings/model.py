@@ -1,8 +1,10 @@
 """All settings, as one model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
-from mlrack.errors import Problem
+from pydantic import create_model
+
 from mlrack.settings.core import ComponentSettings, check_versions
 from mlrack.settings.gpu import GpuSettings
 from mlrack.settings.hosts import HostSettings
@@ -28,9 +30,17 @@ class Settings(
     pass
 
 
+def with_components(names: Iterable[str]) -> type[Settings]:
+    """The model, with the usual five settings for each of these components that it lacks."""
+    fields: dict[str, Any] = {
+        f"{name}_{key}": (field.annotation, field.default)
+        for name in names
+        for key in ("enabled", "version", "source", "values", "patches")
+        if f"{name}_{key}" not in Settings.model_fields
+        and (field := Settings.model_fields[f"kueue_{key}"])
+    }
+    return create_model("Settings", __base__=Settings, **fields) if fields else Settings
+
+
 #: The rules that span several settings.
-CHECKS: tuple[Callable[[Settings], Iterable[Problem]], ...] = (
-    check_versions,
-    check_queues,
-    check_teams,
-)
+CHECKS = (check_versions, check_queues, check_teams)

@@ -116,9 +116,8 @@ def check_queues(settings: QueueSettings) -> Iterator[Problem]:
         if not (names["flavors"] if queue.quota is None else queue.quota):
             yield Problem(subject, "The queue has no flavor.", "Give it one of `flavors`.")
         for flavor in (queue.quota or {}).keys() - names["flavors"]:
-            yield Problem(
-                subject, f"{flavor!r} is not in `flavors`.", suggest(flavor, names["flavors"])
-            )
+            remedy = suggest(flavor, names["flavors"])
+            yield Problem(subject, f"{flavor!r} is not in `flavors`.", remedy)
     for index, local in enumerate(settings.local_queues):
         subject, known = f"local_queues[{index}]", names["cluster_queues"]
         if not known:

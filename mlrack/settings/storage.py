@@ -8,22 +8,18 @@ from mlrack.settings.sources import Patches
 from mlrack.settings.types import CommaSeparated, DottedName, Model, Name, matching
 
 _SEGMENT = r"/(?!\.\.?(/|$))[^/\x00]+"
-Folder = Annotated[
-    str, AfterValidator(matching(f"({_SEGMENT})+", "an absolute folder such as '/data'"))
-]
+Folder = Annotated[str, matching(f"({_SEGMENT})+", "an absolute folder such as '/data'")]
 _Export = Annotated[
     str,
-    AfterValidator(matching(f"/|({_SEGMENT})+/?", "an absolute path such as '/srv/ml'")),
+    matching(f"/|({_SEGMENT})+/?", "an absolute path such as '/srv/ml'"),
     AfterValidator(lambda path: path.rstrip("/") or "/"),
 ]
 _HOST = r"[a-zA-Z0-9]([a-zA-Z0-9.-]*[a-zA-Z0-9])?|[0-9a-fA-F]*(:[0-9a-fA-F]*){2,7}"
-_Server = Annotated[
-    str, AfterValidator(matching(_HOST, "a host name or an address; the export goes in `path`"))
-]
+_Server = Annotated[str, matching(_HOST, "a host name or an address; the export goes in `path`")]
 _FileSystem = Annotated[
-    str, AfterValidator(matching(r"fs-[0-9a-f]{8,40}", "an EFS id such as 'fs-0123456789abcdef0'"))
+    str, matching(r"fs-[0-9a-f]{8,40}", "an EFS id such as 'fs-0123456789abcdef0'")
 ]
-_Option = Annotated[str, AfterValidator(matching(r"\w[^\s,]*", "one mount option"))]
+_Option = Annotated[str, matching(r"\w[^\s,]*", "one mount option")]
 
 
 class SharedStorage(Model):
@@ -39,6 +35,8 @@ class SharedStorage(Model):
     """Such as `["nfsvers=4.1"]`."""
     claim: DottedName | None = None
     """The claim's name. The default is `nfs-claim` or `efs-claim`."""
+    storage_class: DottedName | None = None
+    """The name of the class that mlrack makes. The default is `nfs-csi` or `efs-sc`."""
     namespaces: Annotated[list[Name], CommaSeparated] | None = None
     """Those that get the claim, besides teams that ask. The default is `queue_namespace`."""
 
@@ -56,7 +54,7 @@ class SharedStorage(Model):
 
     @property
     def class_name(self) -> str:
-        return "efs-sc" if self.kind == "efs" else "nfs-csi"
+        return self.storage_class or ("efs-sc" if self.kind == "efs" else "nfs-csi")
 
 
 class StorageSettings(Model):

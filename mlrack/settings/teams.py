@@ -209,8 +209,5 @@ def _spellings(settings: "Settings") -> Iterator[Problem]:
     for place, email in uses:
         other_place, other = first.setdefault(email.lower(), (place, email))
         if other != email and other_place != place:
-            yield Problem(
-                "teams",
-                f"{email} in {place} is {other} in {other_place}: to Kubernetes, two users.",
-                "Spell it one way.",
-            )
+            cause = f"{email} in {place} is {other} in {other_place}: to Kubernetes, two users."
+            yield Problem("teams", cause, "Spell it one way.")

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
@@ -14,10 +14,7 @@ class Model(BaseModel):
     """The base of all settings. A field's docstring is its entry in the manual."""
 
     model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        hide_input_in_errors=True,
-        defer_build=True,
+        extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True
     )
 
     @model_validator(mode="before")
@@ -54,13 +51,13 @@ def _split(value: Any) -> Any:
     return value
 
 
-def matching(pattern: str, what: str) -> Callable[[str], str]:
+def matching(pattern: str, what: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"{value!r} is not {what}")
         return value
 
-    return check
+    return AfterValidator(check)
 
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -69,10 +66,9 @@ _NAME_RULE = "use at most 63 lower-case letters, digits and inner hyphens"
 Quantity = Annotated[str, BeforeValidator(_quantity)]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 #: A name that is valid for a namespace, and so for nearly anything.
-Name = Annotated[str, AfterValidator(matching(_LABEL, f"a valid name: {_NAME_RULE}"))]
+Name = Annotated[str, matching(_LABEL, f"a valid name: {_NAME_RULE}")]
 DottedName = Annotated[
-    str,
-    AfterValidator(matching(rf"{_LABEL}(\.{_LABEL})*", f"a valid name: {_NAME_RULE}, or dots")),
+    str, matching(rf"{_LABEL}(\.{_LABEL})*", f"a valid name: {_NAME_RULE}, or dots")
 ]
 #: Lets a list be written "a,b" as well, as on the command line.
 CommaSeparated = BeforeValidator(_split)

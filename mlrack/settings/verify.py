@@ -17,7 +17,8 @@ class VerifySettings(Model):
     """The image of its smallest pods. It needs `sh`, `cat` and `rm`."""
 
     verify_torch_image: PinnedImage = "docker.io/pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
-    """The image of its PyTorchJobs and TrainJobs. Its CUDA must suit your driver and GPUs."""
+    """The image of its PyTorchJobs and TrainJobs. Unless you name one, GPUs before Turing get the
+    same image for CUDA 12.6."""
 
     verify_tensorflow_image: PinnedImage = "docker.io/tensorflow/tensorflow:2.17.0"
     """The image of its TFJobs, which use no GPU."""

@@ -9,9 +9,9 @@ from typing import Any
 from mlrack.errors import MlrackError
 from mlrack.kube.objects import Obj
 from mlrack.sources import cache
-from mlrack.sources.wanted import Wanted, resolve
+from mlrack.sources.request import SourceRequest, resolve
 
-__all__ = ["Wanted", "load", "obtain", "resolve"]
+__all__ = ["SourceRequest", "load", "obtain", "resolve"]
 
 Warn = Callable[[str], None]
 _log = logging.getLogger("mlrack")
@@ -36,7 +36,7 @@ def load(
 
 
 def obtain(
-    wanted: Wanted, mirror: str | Path | None = None, warn: Warn = _log.warning
+    wanted: SourceRequest, mirror: str | Path | None = None, warn: Warn = _log.warning
 ) -> list[Obj]:
     objects = cache.read(wanted.key)
     if objects is None:
@@ -46,7 +46,7 @@ def obtain(
     return objects
 
 
-def _fetch(wanted: Wanted, mirror: str | Path | None, warn: Warn) -> list[Obj]:
+def _fetch(wanted: SourceRequest, mirror: str | Path | None, warn: Warn) -> list[Obj]:
     from mlrack.sources.mirror import read_mirror
 
     if mirror and (objects := read_mirror(Path(mirror).expanduser(), wanted)) is not None:
@@ -59,6 +59,5 @@ def _fetch(wanted: Wanted, mirror: str | Path | None, warn: Warn) -> list[Obj]:
     except MlrackError as error:
         if not mirror or not wanted.recipe.is_remote():
             raise
-        raise MlrackError(
-            f"The mirror {mirror} lacks {wanted}. {error.cause}", error.remedy
-        ) from None
+        cause = f"The mirror {mirror} lacks {wanted}. {error.cause}"
+        raise MlrackError(cause, error.remedy) from None

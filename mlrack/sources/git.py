@@ -31,9 +31,7 @@ class Checkout:
             self._git("sparse-checkout", "set", "--no-cone", *patterns)
         revision = recipe.commit or recipe.ref
         try:
-            self._git(
-                "fetch", "-q", "--depth=1", "--filter=blob:none", "--no-tags", "origin", revision
-            )
+            self._git("fetch", "-q", "--depth=1", "--filter=blob:none", "-n", "origin", revision)
         except MlrackError as error:
             if "remote ref" not in error.cause and "not our ref" not in error.cause:
                 raise

@@ -5,26 +5,14 @@ import re
 from pathlib import Path
 
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import Obj, dig, select
+from mlrack.kube.objects import Obj
 from mlrack.sources.download import download
 from mlrack.sources.local import existing
 from mlrack.sources.manifests import parse_objects
 from mlrack.sources.programs import OFFLINE_REMEDY, run
 from mlrack.sources.recipe import Recipe, is_url, redact
-from mlrack.tools import KUBERNETES_VERSION, program
+from mlrack.sources.tools import KUBERNETES_VERSION, program
 from mlrack.yamlfile import dump_documents, parse_documents, read_documents
-
-_NAMESPACED = {
-    "": "ConfigMap Endpoints LimitRange PersistentVolumeClaim Pod PodTemplate "
-    "ReplicationController ResourceQuota Secret Service ServiceAccount",
-    "apps": "DaemonSet Deployment ReplicaSet StatefulSet",
-    "autoscaling": "HorizontalPodAutoscaler",
-    "batch": "CronJob Job",
-    "coordination.k8s.io": "Lease",
-    "networking.k8s.io": "Ingress NetworkPolicy",
-    "policy": "PodDisruptionBudget",
-    "rbac.authorization.k8s.io": "Role RoleBinding",
-}
 
 
 def fetch_chart(recipe: Recipe, scratch: Path) -> Path:
@@ -80,15 +68,3 @@ def _hide_values(text: str, value: object) -> str:
     elif isinstance(value, str) and len(value) >= 4:
         text = re.sub(rf"(?<![\w/.-]){re.escape(value)}(?![\w/-])", "***", text)
     return text
-
-
-def fill_namespaces(objects: list[Obj], namespace: str) -> None:
-    """Many charts leave the namespace to `helm install`."""
-    kinds = {(group, kind) for group, names in _NAMESPACED.items() for kind in names.split()}
-    for crd in select(objects, "CustomResourceDefinition"):
-        if dig(crd, "spec", "scope") == "Namespaced":
-            kinds.add((dig(crd, "spec", "group"), dig(crd, "spec", "names", "kind")))
-    for obj in objects:
-        kind = (obj["apiVersion"].rpartition("/")[0], obj["kind"])
-        if kind in kinds and not obj["metadata"].get("namespace"):
-            obj["metadata"]["namespace"] = namespace

@@ -11,17 +11,15 @@ from mlrack.sources.local import KUSTOMIZATIONS
 from mlrack.sources.manifests import parse_objects
 from mlrack.sources.programs import run
 from mlrack.sources.recipe import Recipe
-from mlrack.tools import program
+from mlrack.sources.tools import program
 from mlrack.yamlfile import dump_documents
 
 
 def build(recipe: Recipe, folder: Path) -> list[Obj]:
     title = f"the kustomization {recipe.kustomize}"
+    command: list[str | Path] = [program("kustomize"), "build", folder]
     output = run(
-        [program("kustomize"), "build", folder],
-        folder.parent,
-        f"Cannot build {title}",
-        "Check it with `kustomize build`.",
+        command, folder.parent, f"Cannot build {title}", "Check it with `kustomize build`."
     )
     objects = parse_objects(output, f"The output of {title}")
     if recipe.image:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, explained
 from mlrack.kube.objects import digest
 from mlrack.sources.recipe import Recipe, is_url, redact
+from mlrack.yamlfile import PATH_REMEDY, read_bytes, read_documents
 
 KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 # Files under these keys of a kustomization may name further files.
@@ -35,15 +36,10 @@ def classify(place: str) -> Recipe:
 
 def existing(place: str) -> Path:
     path = Path(place).expanduser().absolute()
-    try:
+    with explained(f"Cannot read the source {place}", PATH_REMEDY):
         path.stat()
         if path.is_dir():
             next(path.iterdir(), None)
-    except OSError as error:
-        raise MlrackError(
-            f"Cannot read the source {place}: {error.strerror}.",
-            "Check the path. A relative one starts from the folder that you run the command in.",
-        ) from None
     return path
 
 
@@ -67,8 +63,6 @@ def fingerprint(recipe: Recipe, place: str) -> str:
 
 
 def _hash(file: Path) -> str:
-    from mlrack.yamlfile import read_bytes
-
     return hashlib.sha256(read_bytes(file)).hexdigest()
 
 
@@ -84,8 +78,6 @@ def _kustomization(folder: Path) -> Path | None:
 
 def _kustomize_inputs(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The kustomization, and every file or base that any of its strings names."""
-    from mlrack.yamlfile import read_documents
-
     if folder in seen or not (kustomization := _kustomization(folder)):
         return
     seen.add(folder)

@@ -7,11 +7,11 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, explained
 from mlrack.kube.objects import Obj, digest
 from mlrack.paths import write_atomic
 from mlrack.sources.manifests import parse_objects
-from mlrack.sources.wanted import Wanted
+from mlrack.sources.request import SourceRequest
 from mlrack.yamlfile import dump_documents, read_bytes
 
 FORMAT = 1
@@ -19,15 +19,11 @@ _INDEX = "index.json"
 _REMEDY = "Copy the mirror again, or write a new one with `mlrack bundle`."
 
 
-def read_mirror(folder: Path, wanted: Wanted) -> list[Obj] | None:
+def read_mirror(folder: Path, wanted: SourceRequest) -> list[Obj] | None:
     """None where the mirror lacks the source. A damaged file is an error."""
-    try:
+    remedy = "Correct the setting `mirror` or the variable MLRACK_MIRROR."
+    with explained(f"Cannot read the mirror {folder}", remedy):
         next(folder.iterdir(), None)
-    except OSError as error:
-        raise MlrackError(
-            f"Cannot read the mirror {folder}: {error.strerror}.",
-            "Correct the setting `mirror` or the variable MLRACK_MIRROR.",
-        ) from None
     name = _file_name(wanted)
     listed = _read_index(folder).get(name)
     path = folder / name
@@ -42,12 +38,12 @@ def read_mirror(folder: Path, wanted: Wanted) -> list[Obj] | None:
     return objects
 
 
-def write_mirror(folder: Path, sources: Iterable[tuple[Wanted, list[Obj]]]) -> list[str]:
+def write_mirror(folder: Path, sources: Iterable[tuple[SourceRequest, list[Obj]]]) -> list[str]:
     """Add the sources to a mirror, and give their files' names."""
     from filelock import FileLock
 
     written = {}
-    try:
+    with explained(f"Cannot write the mirror {folder}", "Name a folder that you can write to."):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             index = _read_index(folder)
@@ -59,15 +55,10 @@ def write_mirror(folder: Path, sources: Iterable[tuple[Wanted, list[Obj]]]) -> l
                 written[name] = digest(objects)
             content = {"format": FORMAT, "digests": dict(sorted((index | written).items()))}
             write_atomic(folder / _INDEX, json.dumps(content, indent=2).encode() + b"\n")
-    except OSError as error:
-        raise MlrackError(
-            f"Cannot write the mirror {folder}: {error.strerror}.",
-            "Name a folder that you can write to.",
-        ) from None
     return list(written)
 
 
-def _file_name(wanted: Wanted) -> str:
+def _file_name(wanted: SourceRequest) -> str:
     suffix = "" if wanted.digest else f"-{wanted.key[:16]}"
     return f"{wanted.name}/{wanted.version}{suffix}.yaml"
 

@@ -1,7 +1,6 @@
 """Adds or moves a pin: python -m mlrack.sources.pin NAME TAG"""
 
 import json
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from mlrack.errors import MlrackError
 from mlrack.kube.objects import digest
 from mlrack.paths import write_atomic
 from mlrack.sources.render import follow
-from mlrack.sources.wanted import pinned_recipe
+from mlrack.sources.request import pinned_recipe
 
 
 def add_pin(name: str, tag: str, file: Path) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def add_pin(name: str, tag: str, file: Path) -> dict[str, Any]:
         pin["base"] = {"ref": base.ref, "commit": base.commit}
     data = json.loads(file.read_bytes())
     versions = data["sources"][name]["versions"] | {tag: pin}
-    order = sorted(versions, key=lambda version: [int(n) for n in re.findall(r"\d+", version)])
+    order = sorted(versions, key=pins.numbers)
     data["sources"][name]["versions"] = {version: versions[version] for version in order}
     write_atomic(file, json.dumps(data, indent=2).encode() + b"\n")
     return pin
@@ -39,9 +38,9 @@ def add_pin(name: str, tag: str, file: Path) -> dict[str, Any]:
 @click.argument("name", type=click.Choice(list(pins.SOURCES)), metavar="NAME")
 @click.argument("tag")
 def command(name: str, tag: str) -> None:
-    """Pin the source NAME at a git TAG, in mlrack/pins.json."""
+    """Pin the source NAME at a git TAG, in its component's pins.json."""
     try:
-        pin = add_pin(name, tag, pins.FILE)
+        pin = add_pin(name, tag, pins.FILES[name])
     except MlrackError as error:
         raise click.ClickException(str(error)) from None
     click.echo(f"Pinned {name} {tag} at {pin['commit']}.")

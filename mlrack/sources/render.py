@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, explained
+from mlrack.kube.normalise import set_scopes
 from mlrack.kube.objects import Obj, digest
 from mlrack.sources import helm, kustomize
 from mlrack.sources.download import download
@@ -13,7 +14,7 @@ from mlrack.sources.git import Checkout, top_folder
 from mlrack.sources.local import existing, manifest_files
 from mlrack.sources.manifests import parse_objects
 from mlrack.sources.recipe import Recipe, is_url, redact
-from mlrack.sources.wanted import Wanted
+from mlrack.sources.request import SourceRequest
 from mlrack.yamlfile import read_bytes
 
 
@@ -25,7 +26,7 @@ class Rendered:
     bases: list[Recipe] = field(default_factory=list)
 
 
-def render(wanted: Wanted, warn: Callable[[str], None]) -> list[Obj]:
+def render(wanted: SourceRequest, warn: Callable[[str], None]) -> list[Obj]:
     rendered = follow(wanted.recipe)
     if not rendered.objects:
         raise MlrackError(
@@ -38,7 +39,8 @@ def render(wanted: Wanted, warn: Callable[[str], None]) -> list[Obj]:
             "Check for git settings that change files, such as filters, or use a mirror.",
         )
     if wanted.recipe.chart and not wanted.digest:
-        helm.fill_namespaces(rendered.objects, wanted.recipe.namespace)
+        # Many charts leave the namespace to `helm install`.
+        set_scopes(rendered.objects, None, wanted.recipe.namespace)
     if rendered.is_branch:
         warn(
             f"{wanted.recipe.ref} of {wanted} is a branch. This machine stays at its commit "
@@ -48,17 +50,13 @@ def render(wanted: Wanted, warn: Callable[[str], None]) -> list[Obj]:
 
 
 def follow(recipe: Recipe) -> Rendered:
-    try:
-        with tempfile.TemporaryDirectory(prefix="mlrack-") as name:
-            scratch = Path(name).resolve()
-            if recipe.git:
-                return _from_git(recipe, scratch)
-            return Rendered(_from_elsewhere(recipe, scratch))
-    except OSError as error:
-        raise MlrackError(
-            f"Cannot render a source in {tempfile.gettempdir()}: {error.strerror}.",
-            "Set TMPDIR to a folder with free space.",
-        ) from None
+    failure = f"Cannot render a source in {tempfile.gettempdir()}"
+    remedy = "Set TMPDIR to a folder with free space."
+    with explained(failure, remedy), tempfile.TemporaryDirectory(prefix="mlrack-") as name:
+        scratch = Path(name).resolve()
+        if recipe.git:
+            return _from_git(recipe, scratch)
+        return Rendered(_from_elsewhere(recipe, scratch))
 
 
 def _from_elsewhere(recipe: Recipe, scratch: Path) -> list[Obj]:
@@ -81,11 +79,8 @@ def _from_elsewhere(recipe: Recipe, scratch: Path) -> list[Obj]:
 
 
 def _read(path: Path, shown: Path) -> list[Obj]:
-    return [
-        obj
-        for file in manifest_files(path)
-        for obj in parse_objects(read_bytes(file), str(shown / file.relative_to(path)))
-    ]
+    named = {file: str(shown / file.relative_to(path)) for file in manifest_files(path)}
+    return [obj for file, name in named.items() for obj in parse_objects(read_bytes(file), name)]
 
 
 def _from_git(recipe: Recipe, scratch: Path) -> Rendered:

@@ -25,9 +25,8 @@ class PyinfraBackend(BaseBackend):  # type: ignore[misc]
         # pyinfra tells only success from failure, so the exit status comes as a last line.
         output = run_as_root(self._target, 'sh -c "$1"; printf "\\n%s\\n" "$?"', command)
         *lines, status = output.lines
-        return self.result(
-            int(status), command.encode(), "\n".join(lines), "\n".join(output.errors)
-        )
+        stdout, stderr = "\n".join(lines), "\n".join(output.errors)
+        return self.result(int(status), command.encode(), stdout, stderr)
 
 
 def as_testinfra(host: "pyinfra.api.host.Host") -> Host:

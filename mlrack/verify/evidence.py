@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, Ref, dig
+from mlrack.kube.masking import mask_message
+from mlrack.kube.objects import Obj, Ref, dig, name_of, namespace_of, select
+from mlrack.kube.pod_faults import CANNOT_BE_MADE
 from mlrack.kube.pods import container_statuses, pod_trouble
 
 _EVENTS, _LOG_LINES, _PODS = 12, 15, 3
 # The kubelet would try these again for ever. A test has its answer after the first time.
-_CANNOT_START = frozenset(
-    {"CreateContainerConfigError", "CreateContainerError", "ErrImagePull", "ImagePullBackOff"}
-)
+_CANNOT_START = CANNOT_BE_MADE | {"ErrImagePull", "ImagePullBackOff"}
 _NO_HANDLER = ("no runtime for", "failed to find runtime handler")
 
 
@@ -35,7 +35,7 @@ def why_it_cannot_start(client: Client, pod: Obj) -> str:
     if trouble and (trouble.hopeless or waiting & _CANNOT_START):
         return trouble.reason
     if "ContainerCreating" in waiting:
-        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+        name, namespace = name_of(pod), namespace_of(pod)
         wanted = f"involvedObject.name={name},reason=FailedCreatePodSandBox"
         for event in client.list("v1", "Event", namespace, fields=wanted):
             if any(words in event.get("message", "") for words in _NO_HANDLER):
@@ -52,7 +52,7 @@ def log_of(client: Client, pod: Obj, lines: int = 200) -> str:
 
 
 def describe(client: Client, objects: list[Obj]) -> str:
-    return "\n".join(_lines(client, objects))
+    return mask_message("\n".join(_lines(client, objects)), objects)
 
 
 def _lines(client: Client, objects: list[Obj]) -> Iterator[str]:
@@ -62,15 +62,12 @@ def _lines(client: Client, objects: list[Obj]) -> Iterator[str]:
     for event in events[-_EVENTS:]:
         subject = f"{event['involvedObject']['kind']} {event['involvedObject']['name']}"
         yield f"  {subject}: {event.get('reason')}: {event['message']}"
-    started = [
-        obj
-        for obj in objects
-        if obj["kind"] == "Pod" and dig(obj, "status", "phase", default="Pending") != "Pending"
-    ]
+    pods = select(objects, "Pod")
+    started = [pod for pod in pods if dig(pod, "status", "phase") not in (None, "Pending")]
     for pod in sorted(started, key=lambda pod: pod["status"]["phase"] != "Failed")[:_PODS]:
         try:
             log = log_of(client, pod, _LOG_LINES)
         except MlrackError as error:
             log = f"(cannot be read: {error.cause})"
-        yield f"Log of {pod['metadata']['name']}:"
+        yield f"Log of {name_of(pod)}:"
         yield from (f"  {line}" for line in log.splitlines() or ["(empty)"])

@@ -1,17 +1,19 @@
-"""Runs of Kubeflow Pipelines, by its REST API behind the API server's service proxy."""
+"""Runs of Kubeflow Pipelines, by its REST API."""
 
 import json
-from typing import Any
+import time
+from urllib.parse import urlencode
 
 from mlrack.errors import MlrackError
+from mlrack.kube import forward
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, dig
-from mlrack.kube.transport import ApiError
+from mlrack.kube.objects import Obj, dig, name_of
+from mlrack.kube.transport import RETRY_SECONDS, ApiError
 from mlrack.verify.workloads import PREFIX
 
 NAMESPACE = "kubeflow"
 RUNNER = f"system:serviceaccount:{NAMESPACE}:pipeline-runner"
-_RUNS = f"/api/v1/namespaces/{NAMESPACE}/services/ml-pipeline:8888/proxy/apis/v2beta1/runs"
+_SERVICE, _PORT, _RUNS = "ml-pipeline", 8888, "/apis/v2beta1/runs"
 
 
 class PipelinesApi:
@@ -37,26 +39,40 @@ class PipelinesApi:
     def remove_runs(self) -> None:
         """Delete ours, also those of a killed run. It asks Pipelines only if there may be some."""
         workflows = self._client.list("argoproj.io/", "Workflow", NAMESPACE, metadata_only=True)
-        if self._submitted or any(w["metadata"]["name"].startswith(PREFIX) for w in workflows):
+        if self._submitted or any(name_of(w).startswith(PREFIX) for w in workflows):
             self._submitted = False
             named = {"key": "display_name", "operation": "IS_SUBSTRING", "stringValue": PREFIX}
             query = {"filter": json.dumps({"predicates": [named]}), "page_size": "100"}
             try:
-                runs = self._call("GET", "", query=query, retry_seconds=0).get("runs", [])
+                runs = self._call("GET", f"?{urlencode(query)}", retry_seconds=0).get("runs", [])
             except MlrackError:
                 return  # Its check reports that. The jobs are removed all the same.
             for run in runs:
                 if run["display_name"].startswith(f"{PREFIX}-pipeline-"):
                     self._call("DELETE", f"/{run['run_id']}")
 
-    def _call(self, method: str, path: str, body: Obj | None = None, **options: Any) -> Obj:
-        try:
-            answer = self._client.transport.request(method, _RUNS + path, body, **options)
-            parsed: Obj = json.loads(answer.data or "{}")
-        except (ApiError, ValueError) as error:
-            raise MlrackError(
-                f"Pipelines' API did not take {method} runs{path}: {error}",
-                f"See `kubectl -n {NAMESPACE} logs deployment/ml-pipeline`. The API server must be "
-                "able to reach that pod on port 8888.",
-            ) from None
+    def _call(
+        self, method: str, path: str, body: Obj | None = None, retry_seconds: float = RETRY_SECONDS
+    ) -> Obj:
+        deadline = time.monotonic() + retry_seconds
+        while True:
+            try:
+                return self._call_once(method, path, body)
+            except (MlrackError, ValueError) as error:
+                lasting = isinstance(error, ApiError) and not error.may_pass
+                if lasting or time.monotonic() >= deadline:
+                    raise MlrackError(
+                        f"Pipelines' API did not take {method} runs{path}: {error}",
+                        f"See `kubectl -n {NAMESPACE} logs deployment/{_SERVICE}`. It is reached "
+                        f"as by `kubectl -n {NAMESPACE} port-forward service/{_SERVICE} {_PORT}`.",
+                    ) from None
+            time.sleep(1)
+
+    def _call_once(self, method: str, path: str, body: Obj | None) -> Obj:
+        # Not by the service proxy: Pipelines 2.15 admits only its own namespace's pods.
+        pod = forward.ready_pod(self._client, _SERVICE, NAMESPACE)
+        status, answer = forward.request(self._client, pod, _PORT, method, _RUNS + path, body)
+        if status >= 300:
+            raise ApiError(status, answer)
+        parsed: Obj = json.loads(answer or "{}")
         return parsed

@@ -11,15 +11,15 @@ import click
 import pytest
 from testinfra.host import Host
 
-from mlrack.cli.session import open_run
+from mlrack.deploy.session import open_run
 from mlrack.errors import MlrackError
 from mlrack.facts import HostFacts
 from mlrack.kube.client import Client
 from mlrack.settings import Settings
 from mlrack.site import Machine, Site
-from mlrack.tasks.gpu_nodes import gpu_nodes
+from mlrack.tasks.gpu_operator.nodes import gpu_nodes
 from mlrack.verify.backend import as_testinfra
-from mlrack.verify.bench import Bench
+from mlrack.verify.runner import WorkloadRunner
 from mlrack.verify.suite import Suite
 
 _SUITE = pytest.StashKey[Suite]()
@@ -70,7 +70,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if len(machines) < len(site.machines):
         machines = {machine.name: machine for machine in site.machines}
     once_each("machine", machines, "the inventory has no hosts")
-    once_each("gpu_node", {node.name: node for node in gpu_nodes(site)}, "there is no GPU node")
+    left_out = suite.why_left_out("gpu_operator")
+    nodes = {} if left_out else {node.name: node for node in gpu_nodes(site)}
+    once_each("gpu_node", nodes, left_out or "there is no GPU node")
     once_each("part", {part.component.name: part for part in suite.parts}, "all is switched off")
 
 
@@ -108,12 +110,12 @@ def server(suite: Suite, machine: Machine, facts: HostFacts) -> Host:
 
 
 @pytest.fixture(scope="session")
-def open_bench(suite: Suite) -> Bench:
-    return suite.open_bench()
+def open_runner(suite: Suite) -> WorkloadRunner:
+    return suite.open_runner()
 
 
 @pytest.fixture
-def bench(open_bench: Bench) -> Iterator[Bench]:
+def runner(open_runner: WorkloadRunner) -> Iterator[WorkloadRunner]:
     """Runs workloads, and removes them after the check."""
-    yield open_bench
-    open_bench.clear()
+    yield open_runner
+    open_runner.clear()

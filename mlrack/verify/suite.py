@@ -1,5 +1,6 @@
 """One run of the suite: what its checks share, and the record of how they ended."""
 
+import secrets
 import signal
 from collections.abc import Generator, Sequence
 from types import FrameType
@@ -9,10 +10,11 @@ import click
 import pytest
 
 from mlrack.errors import MlrackError
-from mlrack.interrupts import on_signals, raise_in_main
 from mlrack.run import Run
-from mlrack.verify.bench import Bench
+from mlrack.run.interrupts import on_signals, raise_in_main
 from mlrack.verify.results import FAILED, NOT_EXECUTED, PASSED, SKIPPED, Result, Results
+from mlrack.verify.runner import WorkloadRunner
+from mlrack.verify.workloads import Workloads
 
 
 class Suite:
@@ -26,16 +28,28 @@ class Suite:
         #: Those of `checks` that select nothing.
         self.unmatched = list(checks)
         self._quick, self._checks = quick, checks
-        self._bench: Bench | None = None
+        self._runner: WorkloadRunner | None = None
         self._closing = False
         self._seconds = 0.0
         self._handlers: dict[int, Any] = {}
 
-    def open_bench(self) -> Bench:
+    def why_left_out(self, component: str) -> str:
+        """Empty for a component that a deploy with these settings installs."""
+        if not any(part.component.name == component for part in self.run.stack.parts):
+            return f"{component} is switched off"
+        by = "`only`" if component in self.run.listed else "deploy.py"
+        return "" if self.run.stack.is_selected(component) else f"{by} leaves out {component}"
+
+    def covers(self, component: str) -> bool:
+        return not self.why_left_out(component)
+
+    def open_runner(self) -> WorkloadRunner:
         """Called by the first workload, so that a quick run writes nothing."""
-        self._bench = Bench(self.run.site, _progress, self._diagnose)
-        self._bench.open()
-        return self._bench
+        site = self.run.site
+        workloads = Workloads(site, secrets.token_hex(3), without_kueue=not self.covers("kueue"))
+        self._runner = WorkloadRunner(site, workloads, _progress, self._diagnose)
+        self._runner.open()
+        return self._runner
 
     def catch_signals(self) -> None:
         """Make each end the run as Ctrl-C does, with the workloads removed."""
@@ -54,10 +68,8 @@ class Suite:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         for marker in item.iter_markers("needs"):
             for component in marker.args:
-                if not self.run.site.enabled(component):
-                    pytest.skip(f"{component} is switched off")
-            if not any(map(self.run.stack.is_selected, marker.args)):
-                pytest.skip("left out by `only`")
+                if reason := self.why_left_out(component):
+                    pytest.skip(reason)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -77,12 +89,11 @@ class Suite:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._closing = True
         try:
-            if self._bench:
-                self._bench.close()
+            if self._runner:
+                self._runner.close()
         except MlrackError as error:
-            self.results.checks.append(
-                Result("cleanup", "", FAILED, error.cause, error.remedy, True, 0)
-            )
+            failure = Result("cleanup", "", FAILED, error.cause, error.remedy, True, 0)
+            self.results.checks.append(failure)
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         finally:
             for number, handler in self._handlers.items():
@@ -104,8 +115,7 @@ class Suite:
         if not self.signal:
             from mlrack.doctor import explain_failure
 
-            site, known = self.run.site, self.results.diagnosis
-            paragraphs = explain_failure(site.cluster, site.settings, site.machines).split("\n\n")
+            known, paragraphs = self.results.diagnosis, explain_failure(self.run).split("\n\n")
             known += [text for text in paragraphs if text.strip() and text not in known]
 
     def _record(self, item: pytest.Item, report: pytest.TestReport) -> None:
@@ -119,14 +129,13 @@ class Suite:
             check, subject = "cleanup", check
         reason, _, details = text.strip().partition("\n")
         seconds = round(self._seconds, 2)
-        self.results.checks.append(
-            Result(check, subject, outcome, reason, details, _is_workload(item), seconds)
-        )
+        result = Result(check, subject, outcome, reason, details, _is_workload(item), seconds)
+        self.results.checks.append(result)
 
 
 def _is_workload(item: pytest.Item) -> bool:
     """Going by the fixture, a check of the user's own cannot forget to say so."""
-    return "open_bench" in getattr(item, "fixturenames", ())
+    return "open_runner" in getattr(item, "fixturenames", ())
 
 
 def _progress(text: str) -> None:

@@ -1,20 +1,22 @@
 """The test workloads, as objects. Each ends by itself and downloads nothing but its image."""
 
 import json
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mlrack.gpus import GPU, gpu_resources
-from mlrack.images import adjust_images, qualify
-from mlrack.kube.objects import Obj, dig, pod_specs
-
-if TYPE_CHECKING:
-    from mlrack.site import Site
+from mlrack.images import qualify
+from mlrack.kube.objects import Obj, dig, name_of, pod_specs
+from mlrack.site import Site
+from mlrack.tasks.gpu_operator.devices import GPU, gpu_resources
+from mlrack.tasks.gpu_operator.nodes import gpu_nodes
+from mlrack.tasks.gpu_operator.support import torch_cuda
 
 #: The start of every name.
 PREFIX = "mlrack-verify"
 #: On all that the suite creates. Whatever has it is deleted.
 LABEL = "mlrack/verify"
+KUEUE = "kueue.x-k8s.io/"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PASSED = "Test PASSED"
 GANG_RUNTIME = "torch-distributed-volcano"
@@ -24,14 +26,25 @@ _REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
 
 class Workloads:
-    def __init__(self, site: "Site", token: str = "0") -> None:
+    def __init__(self, site: Site, token: str = "0", *, without_kueue: bool = False) -> None:
         """`token` makes the names unlike those of any other run."""
         self._site, self._settings, self._token = site, site.settings, token
-        queues = self._settings.local_queues if site.enabled("kueue") else []
-        self.queue = queues[0].name if queues else None
-        self.namespace = (queues and queues[0].namespace) or self._settings.queue_namespace
-        if not queues and not site.live.get("v1", "Namespace", self.namespace):
+        settings = self._settings
+        first = next(iter(settings.local_queues), None) if site.enabled("kueue") else None
+        self.namespace = (first and first.namespace) or settings.queue_namespace
+        self.queue = first.name if first else None
+        # A Kueue that this site leaves out may not be there. Where it is, no job goes past it.
+        doubted = first.name if first and without_kueue else None
+        if doubted and not site.live.get(KUEUE, "LocalQueue", doubted, self.namespace):
+            self.queue = None
+        if not self.queue and not site.live.get("v1", "Namespace", self.namespace):
             self.namespace = "default"
+        cuda, named = torch_cuda(gpu_nodes(site)), "verify_torch_image" in settings.model_fields_set
+        #: False where the GPUs are too far apart for any one default image.
+        self.torch_fits = named or cuda is not None
+        self._torch_image = settings.verify_torch_image
+        if cuda and not named:
+            self._torch_image = re.sub(r"cuda[\d.]+", f"cuda{cuda}", self._torch_image)
 
     def priority_class(self) -> Obj:
         template = "workloads/priority-class.yaml.j2"
@@ -49,7 +62,7 @@ class Workloads:
             purpose,
             gpu=True,
             image=self._settings.gpu_check_image,
-            node=node["metadata"]["name"],
+            node=name_of(node),
             resource=next(iter(gpu_resources(node)), GPU),
             tolerations=[
                 {"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys
@@ -67,7 +80,7 @@ class Workloads:
             purpose,
             queued=True,
             gpu=True,
-            image=self._settings.verify_torch_image,
+            image=self._torch_image,
             command=["python", "-c", _script("train_torch"), "cuda", "1"],
             resources={"requests": _REQUESTS, "limits": {GPU: gpus}},
         )
@@ -76,9 +89,11 @@ class Workloads:
         resources = {"requests": _REQUESTS, "limits": {GPU: gpus}}
         return self._trainjob(purpose, "torch-distributed", "cuda", 1, resources, queued=True)
 
-    def gang(self) -> Obj:
-        """On CPUs, so that a cluster with one GPU can run it."""
-        return self._trainjob("gang", GANG_RUNTIME, "cpu", 2, {"requests": _REQUESTS}, queued=False)
+    def gang(self, *, on_gpus: bool = False) -> Obj:
+        """Its ranks talk through gloo, which unlike NCCL lets two of them share a GPU."""
+        resources = {"requests": _REQUESTS, **({"limits": {GPU: 1}} if on_gpus else {})}
+        device = "cuda" if on_gpus else "cpu"
+        return self._trainjob("gang", GANG_RUNTIME, device, 2, resources, queued=False)
 
     def claim(self) -> Obj:
         return self._render("claim", "claim")
@@ -127,22 +142,16 @@ class Workloads:
             purpose,
             queued=queued,
             runtime=runtime,
-            image=self._settings.verify_torch_image,
+            image=self._torch_image,
             command=["torchrun", "--no-python", *train],
             nodes=nodes,
             resources=resources,
         )
 
     def _tfjob(self, purpose: str, replicas: dict[str, int], command: list[str]) -> Obj:
-        return self._render(
-            "tfjob",
-            purpose,
-            queued=True,
-            replicas=replicas,
-            image=self._settings.verify_tensorflow_image,
-            command=command,
-            resources={"requests": _REQUESTS},
-        )
+        values = {"replicas": replicas, "command": command, "resources": {"requests": _REQUESTS}}
+        image = self._settings.verify_tensorflow_image
+        return self._render("tfjob", purpose, queued=True, gpu=False, image=image, **values)
 
     def _render(
         self, template: str, purpose: str, *, queued: bool = False, gpu: bool = False, **values: Any
@@ -157,18 +166,15 @@ class Workloads:
         )
         for spec in pod_specs(obj):
             # The deadline frees what the pod holds if this run is killed. It comes after our own.
-            spec.update(
-                priorityClassName=PREFIX, activeDeadlineSeconds=settings.verify_timeout + 60
-            )
+            deadline = settings.verify_timeout + 60
+            spec.update(priorityClassName=PREFIX, activeDeadlineSeconds=deadline)
             if gpu and settings.verify_runtime_class:
                 spec["runtimeClassName"] = settings.verify_runtime_class
-        adjust_images(
-            [obj], settings.image_registry, settings.image_pull_policy, settings.image_pull_secrets
-        )
+        self._site.adjust_images([obj])
         return obj
 
 
-def all_objects(site: "Site") -> list[Obj]:
+def all_objects(site: Site) -> list[Obj]:
     """Objects that name every image which the suite may pull with these settings."""
     workloads = Workloads(site)
     objects = [workloads.probe(), workloads.vectoradd({"metadata": {"name": "any"}}, "vectoradd")]

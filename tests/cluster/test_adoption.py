@@ -6,8 +6,10 @@ import re
 
 import pytest
 
-from mlrack.kube.objects import COMPONENT, Ref, annotations, labels
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Ref, annotations, labels, select
 from mlrack.lifecycle.programs import program
+from mlrack.pins import RELEASES
 from mlrack.yamlfile import read_documents
 from tests.support import by_hand
 from tests.support.by_hand import GPU_RELEASE, apply, deployment, helm, helm_install, renamed
@@ -66,6 +68,7 @@ def recipe(new_module_sandbox, upstream):
     sandbox.down()
 
 
+@pytest.mark.slow
 def test_without_adopt_it_stops_and_lists_what_it_found(recipe):
     said = words(recipe.refusal.output)
     assert recipe.refusal.returncode == 1
@@ -84,6 +87,7 @@ def test_without_adopt_it_stops_and_lists_what_it_found(recipe):
     assert "hunter2" not in said
 
 
+@pytest.mark.slow
 def test_the_plan_shows_all_that_adoption_deletes(recipe):
     planned = {
         change["subject"].rpartition("/")[2]
@@ -98,6 +102,7 @@ def test_the_plan_shows_all_that_adoption_deletes(recipe):
     assert by_hand.PASSWORD not in json.dumps(recipe.plan) + recipe.adoption.output
 
 
+@pytest.mark.slow
 def test_each_controller_runs_once_and_no_release_is_left(recipe):
     deployments = [obj for name, obj in recipe.adopted.items() if name.startswith("Deployment/")]
     assert len(deployments) > 20
@@ -109,12 +114,14 @@ def test_each_controller_runs_once_and_no_release_is_left(recipe):
     assert recipe.after["plan"] == []
 
 
+@pytest.mark.slow
 def test_old_controllers_and_helms_records_go_before_anything_is_applied(recipe):
     first = position(recipe.writes, r"^patch (?!.*mlrack-record)")
     assert position(recipe.writes, "delete .*kubeflow-trainer/deployments/jobset") < first
     assert position(recipe.writes, f"delete .*sh.helm.release.v1.{GPU_RELEASE}") < first
 
 
+@pytest.mark.slow
 def test_claims_credentials_crds_and_the_policy_survive(recipe):
     assert claims(recipe) == recipe.claims
     assert len(recipe.claims) == 2
@@ -124,10 +131,12 @@ def test_claims_credentials_crds_and_the_policy_survive(recipe):
     assert "ownerReferences" not in secret["metadata"]
 
 
+@pytest.mark.slow
 def test_leftovers_are_named(recipe):
     assert "leaves these as they are: Namespace/kubeflow-trainer" in words(recipe.adoption.output)
 
 
+@pytest.mark.slow
 def test_the_upgrade_passes_the_gpu_operator_through_the_line_between(recipe):
     client = recipe.client()
     sets = client.list("apps/v1", "ReplicaSet", "gpu-operator", labels="app=gpu-operator")
@@ -137,6 +146,7 @@ def test_the_upgrade_passes_the_gpu_operator_through_the_line_between(recipe):
     assert "580.105.08 to 595.91.07" in recipe.upgrade.output
 
 
+@pytest.mark.slow
 def test_the_upgrade_prunes_what_upstream_dropped_and_converges(recipe):
     dropped = {
         "CustomResourceDefinition/mxjobs.kubeflow.org",
@@ -146,6 +156,16 @@ def test_the_upgrade_prunes_what_upstream_dropped_and_converges(recipe):
     assert not dropped & state(recipe).keys()
     assert plan(recipe) == []
     assert wreckage(recipe) == []
+
+
+@pytest.mark.slow
+def test_the_way_back_is_named_a_downgrade(recipe):
+    back = {"stack_release": "2026.03", "pipelines_enabled": False}
+    done = mlrack(recipe, "plan", "inventory", "--json", **back)
+    named = re.findall(r"(\w+): This is a downgrade from (\S+) to (\S+)\. ", done.stdout)
+    new, old = RELEASES["2026.08"], RELEASES["2026.03"]
+    assert sorted(named) == [(c, new[c], old[c]) for c in sorted(new) if c != "pipelines"]
+    assert "downgrade" not in recipe.upgrade.output
 
 
 def test_what_others_manage_is_never_taken(sandbox):
@@ -160,14 +180,15 @@ def test_what_others_manage_is_never_taken(sandbox):
         "group": "kubeflow.org",
         "names": {"kind": "Profile", "plural": "profiles"},
     }
+    profiles["spec"]["versions"][0]["name"] = "v1"
     apply(sandbox, [namespace, kueue, provisioner, profiles, *standin("trainer_v1")])
     owner = sandbox.client().get("v1", "Namespace", "default")
     reference = {"apiVersion": "v1", "kind": "Namespace", "name": "default", "controller": True}
     owners = [{**reference, "uid": owner["metadata"]["uid"]}]
     apply(sandbox, [deployment("vc", "default", "volcano-scheduler:v1", ownerReferences=owners)])
-    argo = [standin("pipelines")[1], deployment("argo", "argo", "workflow-controller:v1")]
-    argo[0]["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep"}
-    helm_install(sandbox, "argo", "argo", argo, crds_in_templates=True)
+    other = [select(standin("volcano"), CRD[1])[0], deployment("batch", "batch", "batch:v1")]
+    other[0]["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep"}
+    helm_install(sandbox, "batch", "batch", other, crds_in_templates=True)
 
     done = deploy(sandbox, adopt=True, **STANDINS)
 
@@ -177,7 +198,7 @@ def test_what_others_manage_is_never_taken(sandbox):
         "Flux: Deployment/default/paths",
         "a full Kubeflow: Deployment/kubeflow/training-operator",
         "the controller of Namespace/default: Deployment/default/vc",
-        "Helm release argo/argo, which installs other software",
+        "Helm release batch/batch, which installs other software",
     ):
         assert f"managed by {manager}" in words(done.output)
     assert work(sandbox) == []
@@ -210,7 +231,7 @@ def test_adoption_spares_what_is_not_the_components(sandbox):
     ]
     assert sandbox.client().get("v1", "ConfigMap", "dashboard", "platform")
     assert releases(sandbox) == ["jobset"]
-    assert "Adopt what was installed by other means" in done.changed
+    assert "adoption: " in done.stderr
     eventually(lambda: wreckage(sandbox) == [])
 
 

@@ -35,6 +35,7 @@ def bundle(tmp_path, **data):
     return finish(start(SimpleNamespace(home=home), *command, **data))
 
 
+@pytest.mark.slow
 def test_a_deploy_from_a_bundle_needs_no_network_and_no_programs(tmp_path, upstream):
     isolates = subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
     require(isolates, "this machine allows no network namespaces")

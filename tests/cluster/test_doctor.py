@@ -95,6 +95,31 @@ def test_separate_faults_come_most_basic_first_as_json(stage):
     assert rules == ["node-pressure", "volcano-queue-closed", "pod-unschedulable"]
 
 
+def test_what_follows_from_a_fault_is_folded_under_it(stage):
+    machines.retries_for_ever_and_no_queue_was_made(stage)
+    report = examine(stage.scene())
+    (found,) = report.document()["findings"]
+    follows = {each["rule"]: each["subjects"] for each in found["consequences"]}
+    assert follows["node-without-gpus"] == ["gpu-1"]
+    assert follows["object-missing"] == ["LocalQueue/ml-jobs/never-made"]
+    assert "so also:  gpu-1: The node offers no" in paragraph(report.findings[0])
+
+
+def test_a_root_cause_comes_before_a_fault_that_has_done_no_harm_yet(stage):
+    machines.overridden_so_the_validator_crashes(stage)
+    stage.hosts["gpu-1"].write("/proc/sys/fs/inotify/max_user_instances", "128\n")
+    first, second = examine(stage.scene()).findings
+    assert (first.rule, second.rule) == ("crio-hooks-dir", "inotify-low")
+    assert paragraph(first).count("nvidia-operator-validator") == 1
+
+
+def test_a_queue_that_was_deleted_does_not_follow_from_the_gpus(stage):
+    machines.on_crio_without_ssh(stage)
+    platform.queue_deleted(stage)
+    rules = [finding.rule for finding in examine(stage.scene()).findings]
+    assert rules == ["validator-failing", "object-missing"]
+
+
 def test_one_job_gets_its_own_root_cause_and_no_other(stage):
     platform.closed(stage)
     platform.queue_deleted(stage)

@@ -1,13 +1,15 @@
 """Seeded random drift over all components, on upstream's manifests, with every cache warm."""
 
+import json
 import random
 import re
 
 import pytest
 
-from mlrack.kube.objects import COMPONENT, WEBHOOK_CONFIGURATIONS, WORKLOADS, Ref, labels
+from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS, WORKLOADS
+from mlrack.kube.objects import Ref, labels
 from tests.support.clusters import eventually, mlrack_writes
-from tests.support.deploying import converge, kubectl, plan
+from tests.support.deploying import converge, kubectl, mlrack, plan
 
 KINDS = {
     "v1": ["ConfigMap", "Secret", "Service", "ServiceAccount"],
@@ -162,3 +164,18 @@ def test_deleted_certificates_and_a_deleted_namespace_come_back_in_one_run(deplo
     assert "Job/volcano-system/volcano-admission-init" in {c["subject"] for c in plan(deployed)}
     converge(deployed)
     assert plan(deployed) == []
+
+
+def test_bad_certificates_and_an_immutable_config_are_named_and_mended_in_one_run(deployed):
+    garbage = '{"data": {"tls.crt": "Z2FyYmFnZQ==", "tls.key": "Z2FyYmFnZQ=="}}'
+    secrets = ["volcano-system/volcano-admission-secret", "kueue-system/kueue-webhook-server-cert"]
+    for namespace, name in (secret.split("/") for secret in secrets):
+        kubectl(deployed, "-n", namespace, "patch", "secret", name, "-p", garbage)
+    config = ("-n", "kueue-system", "patch", "configmap", "kueue-manager-config")
+    kubectl(deployed, *config, "-p", '{"immutable": true}')
+    notes = " ".join(change["note"] for change in plan(deployed))
+    for secret in secrets:
+        assert f"Secret/{secret} is unusable: tls.crt holds no certificate" in notes
+    converge(deployed)
+    after = json.loads(mlrack(deployed, "plan", "inventory", "--json").stdout)
+    assert (after["changes"], [w for w in after["warnings"] if "has added" in w]) == ([], [])

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import json
 import uuid
 
 import pytest
@@ -9,10 +10,11 @@ import pytest
 from mlrack.errors import MlrackError
 from mlrack.kube.apply import apply
 from mlrack.kube.client import Client
+from mlrack.kube.converged import ConvergedCache
 from mlrack.kube.gates import Served
-from mlrack.kube.memo import Memo
+from mlrack.kube.names import COMPONENT, CREATE_ONLY, KEEP
 from mlrack.kube.normalise import normalise
-from mlrack.kube.objects import COMPONENT, CREATE_ONLY, KEEP, Ref, annotations, dig, ensure
+from mlrack.kube.objects import Ref, annotations, dig, ensure
 from mlrack.kube.paths import parse_path
 from mlrack.kube.plan import Planner
 from mlrack.kube.prune import plan_removal, remove
@@ -70,7 +72,7 @@ class Bench:
 
     def planner(self):
         return Planner(
-            self.client, Memo(self.memo), lambda ref: list(map(parse_path, self.ignored))
+            self.client, ConvergedCache(self.memo), lambda ref: list(map(parse_path, self.ignored))
         )
 
     def due(self, *objects):
@@ -180,6 +182,62 @@ def test_a_field_that_another_controller_holds_is_reported_and_left(bench):
     [verdict] = bench.planner().plan([app])
     assert verdict.action is None
     assert "spec.replicas is held by argocd-controller" in verdict.warnings[0]
+
+
+VARIABLE = {"containers": [{"name": "main", "env": [{"name": "EXTRA", "value": "hunter2"}]}]}
+
+
+@pytest.mark.parametrize(
+    ("manager", "patch", "path"),
+    [
+        ("Terraform", {"spec": {"template": {"spec": VARIABLE}}}, "env[name=EXTRA]"),
+        ("our-script", {"spec": {"template": {"spec": {"hostNetwork": True}}}}, "hostNetwork"),
+        ("argocd-controller", {"spec": {"paused": True}}, "spec.paused"),
+        ("our-script", {"metadata": {"labels": {"a": "b"}}}, "metadata.labels.a"),
+        ("pulumi-kubernetes", {"metadata": {"annotations": {"a": "b"}}}, "annotations.a"),
+        ("a-controller", {"metadata": {"annotations": {"a": "b"}}}, None),
+    ],
+)
+def test_what_another_field_manager_adds_is_named_on_every_run(bench, manager, patch, path):
+    app = bench.deployment()
+    bench.apply(app)
+    eventually(lambda: annotations(bench.live(app)))
+    bench.kubectl("patch", "deploy", "app", f"--field-manager={manager}", "-p", json.dumps(patch))
+    for _ in range(2):
+        [verdict] = bench.planner().plan([app])
+        assert (verdict.action, len(verdict.warnings)) == (None, bool(path))
+    for warning in verdict.warnings:
+        assert f"{manager} has added" in warning and "hunter2" not in warning
+        named = warning.partition("has added ")[2].partition(",")[0]
+        assert path.startswith(named.rpartition(".")[2]) or named.endswith(path)
+        bench.ignored = [named]
+        assert bench.planner().plan([app])[0].warnings == ()
+
+
+@pytest.mark.parametrize("kind", ["ConfigMap", "Secret"])
+@pytest.mark.parametrize("more", [{}, {"data": {"a": "Yg=="}}])
+def test_one_run_replaces_what_was_made_immutable_by_hand(bench, kind, more):
+    config = bench.make("v1", kind, "config", data={"a": "YQ=="})
+    bench.apply(config)
+    bench.kubectl("patch", kind, "config", "-p", json.dumps({"immutable": True, **more}))
+    [verdict] = bench.due(config)
+    assert (verdict.action, verdict.fields[-1].path) == ("replace", "immutable")
+    bench.apply(config)
+    assert (bench.live(config).get("immutable"), bench.live(config)["data"]) == (
+        None,
+        config["data"],
+    )
+
+
+def test_an_immutable_secret_with_data_of_others_stays_and_the_rest_is_repaired(bench):
+    secret = bench.make("v1", "Secret", "filled")
+    bench.apply(secret)
+    bench.kubectl("patch", "secret", "filled", "-p", '{"immutable": true, "data": {"a": "YQ=="}}')
+    bench.kubectl("label", "secret", "filled", "stray=1")
+    bench.apply(secret)
+    live, [verdict] = bench.live(secret), bench.planner().plan([secret])
+    assert (live["data"], "stray" in live["metadata"]["labels"]) == ({"a": "YQ=="}, False)
+    assert "immutable was added by hand, and stays" in verdict.warnings[0]
 
 
 def test_what_a_controller_adds_stays(bench):

@@ -6,7 +6,7 @@ from mlrack import sources
 from mlrack.kube.gates import Served
 from mlrack.kube.objects import select
 from mlrack.kube.transport import ApiError
-from mlrack.kube.wait import wait_for
+from mlrack.kube.wait import Waiter
 from mlrack.pins import RELEASES
 from mlrack.settings import load_settings
 from mlrack.site import Site
@@ -33,7 +33,7 @@ def cluster(request, tmp_path_factory, upstream):
         client.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "ml-jobs"}})
         for crd in crds:
             client.apply(crd)
-        wait_for(client, [Served(crds)], 120)
+        Waiter(client, 120).wait([Served(crds)])
         client.apply(Workloads(Site(load_settings({}))).priority_class())
         eventually(lambda: client.get("v1", "ServiceAccount", "default", "ml-jobs"))
         yield client

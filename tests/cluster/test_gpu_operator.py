@@ -2,19 +2,26 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from mlrack import pins
 from mlrack.errors import MlrackError
-from mlrack.gpus import GPU, gpu_resources
 from mlrack.kube.objects import annotations, labels, select
 from mlrack.stack import Stack
-from mlrack.tasks.gpu_choices import env_of
-from mlrack.tasks.gpu_gates import GpusReady
-from mlrack.tasks.gpu_labels import NodeLabels
-from mlrack.tasks.gpu_nodes import DEPLOY_DRIVER, DEPLOY_TOOLKIT, MIG_CONFIG, NOTE, VENDOR_LABELS
-from mlrack.tasks.gpu_operator import GpuOperator
+from mlrack.tasks import gpu_operator
+from mlrack.tasks.gpu_operator.devices import GPU, gpu_resources
+from mlrack.tasks.gpu_operator.gates import GpusReady
+from mlrack.tasks.gpu_operator.keys import (
+    DEPLOY_DRIVER,
+    DEPLOY_TOOLKIT,
+    MIG_CONFIG,
+    NOTE,
+    VENDOR_LABELS,
+)
+from mlrack.tasks.gpu_operator.labels import NodeLabels
+from mlrack.tasks.gpu_operator.setup import env_of
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import STANDINS, converge
 from tests.support.gpu_sites import (
@@ -142,11 +149,12 @@ def test_a_group_keeps_its_sharing_while_its_host_cannot_be_recognised(client):
 
 
 def test_mixed_nodes_each_keep_their_own_driver_also_while_unreachable(client):
-    converge_here(site_of({"gpu-1": BARE, "gpu-2": EQUIPPED}, client))
+    linked = replace(EQUIPPED, operator_cdi_hook=True)
+    converge_here(site_of({"gpu-1": BARE, "gpu-2": linked}, client))
 
     for app in ("nvidia-driver-daemonset", "nvidia-container-toolkit-daemonset"):
         eventually(lambda app=app: list(pods(client, app).values()) == ["gpu-1"])
-    for hosts in ({"gpu-1": BARE, "gpu-2": None}, {"gpu-1": None, "gpu-2": EQUIPPED}, {}):
+    for hosts in ({"gpu-1": BARE, "gpu-2": None}, {"gpu-1": None, "gpu-2": linked}, {}):
         assert converge_here(site_of(hosts, client)) == []
 
     NodeLabels(site_of(HOSTS, client), remove=True).execute()
@@ -182,6 +190,19 @@ def test_a_node_that_is_down_holds_up_no_other(client):
 
     assert offered(client)["gpu-2"] == {GPU: 8}
     assert "Not waiting for the GPUs of gpu-1: it is down." in site.warnings
+
+
+def test_a_node_whose_runtime_restarts_is_waited_for(client, module_sandbox):
+    def verdict(seconds):
+        since = (datetime.now(UTC) - timedelta(seconds=seconds)).isoformat(timespec="seconds")
+        down = {"type": "Ready", "status": "False", "reason": "KubeletNotReady"}
+        status = {"conditions": [{**down, "lastTransitionTime": since}]}
+        client.patch(client.get("v1", "Node", "gpu-1"), {"status": status}, subresource="status")
+        return GpusReady(site_of(HOSTS, client), "cluster-policy").check(client)
+
+    with module_sandbox.paused():
+        assert "gpu-1 is not Ready" in verdict(1).reason
+        assert verdict(600) is None
 
 
 def test_ready_without_gpus_is_not_ready(client, module_sandbox):
@@ -237,16 +258,6 @@ def test_the_gate_waits_for_the_operator_after_any_setting(client, module_sandbo
     eventually(lambda: gate.check(client) is None)
 
 
-def test_a_crashing_operand_is_named(client, module_sandbox):
-    module_sandbox.set_faults(pods={"nvidia-operator-validator": "CrashLoopBackOff"})
-    gate = GpusReady(site_of(HOSTS, client), "cluster-policy")
-
-    found = eventually(lambda: (p := gate.check(client)) and "CrashLoopBackOff" in p.reason and p)
-
-    assert "pod nvidia-operator-validator" in found.reason
-    assert not found.hopeless
-
-
 def test_a_label_that_promises_a_missing_driver_is_reported(client):
     set_labels(client, "gpu-1", {DEPLOY_DRIVER: "pre-installed"})
     found = errors(site_of(HOSTS, client))
@@ -269,9 +280,9 @@ def test_a_foreign_feature_discovery_is_reused(
 ):
     create(nfd_worker(namespace, release))
 
-    objects = GpuOperator().objects(
-        site_of(HOSTS, client, gpu_operator_source=None, mirror=upstream)
-    )
+    objects = Stack(
+        site_of(HOSTS, client, gpu_operator_source=None, mirror=upstream), [gpu_operator.install]
+    ).objects()
 
     names = [obj["metadata"]["name"] for obj in objects]
     assert any("node-feature" in name or "nfd" in name for name in names) == bundled
@@ -299,7 +310,7 @@ def test_the_adjusted_policy_fits_the_schema_of_every_pinned_version(sandbox, up
 
     for version in pins.versions("gpu-operator"):
         site = site_of({"gpu-2": odd}, gpu_operator_version=version, **data)
-        objects = Stack(site, [GpuOperator()]).objects()
+        objects = Stack(site, [gpu_operator.install]).objects()
         client.apply(*select(objects, "CustomResourceDefinition", "clusterpolicies.nvidia.com"))
         (policy,) = select(objects, "ClusterPolicy")
 

@@ -1,4 +1,4 @@
-"""The main job, on upstream's real manifests."""
+"""The main job, on upstream's real manifests or, without a mirror, on the stand-ins."""
 
 import json
 import re
@@ -7,27 +7,34 @@ import shutil
 import pytest
 import yaml
 
-from mlrack.kube.objects import COMPONENT, annotations, containers, dig, is_true, pod_specs
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import annotations, containers, dig, is_true, pod_specs
 from mlrack.kube.transport import ApiError
 from mlrack.pins import RELEASES
 from mlrack.sandbox.hosts import host_tree
-from tests.support.clusters import eventually, mlrack_writes
-from tests.support.deploying import DEPLOY, ROOT, converge, finish, kubectl, plan, start
+from tests.support.clusters import MIRROR, eventually, mlrack_writes
+from tests.support.deploying import DEPLOY, ROOT, STANDINS, converge, finish, kubectl, plan, start
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
 RBAC = "rbac.authorization.k8s.io/v1"
+NEWEST, *OLDER = sorted(RELEASES, reverse=True)
+
+#: For what the stand-ins do not have.
+needs_upstream = pytest.mark.usefixtures("upstream")
 
 
-@pytest.fixture(scope="module", params=list(RELEASES))
-def installed(request, upstream, new_module_sandbox, tmp_path_factory):
+@pytest.fixture(scope="module", params=[pytest.param(NEWEST, marks=pytest.mark.quick), *OLDER])
+def installed(request, new_module_sandbox, tmp_path_factory):
     """A dry run, then the first deploy, from a copy of the checkout's own files."""
     clone = tmp_path_factory.mktemp("clone")
     for name in ("inventory", "group_data"):
         shutil.copytree(ROOT / name, clone / name)
     for name in ("deploy.py", "config.py"):
         shutil.copy(ROOT / name, clone)
-    sandbox = new_module_sandbox()
-    sandbox.data = {"stack_release": request.param, "mirror": upstream}
+    stand_ins = request.param == NEWEST and not MIRROR.is_dir()
+    sources = STANDINS if stand_ins else {"mirror": request.getfixturevalue("upstream")}
+    sandbox = new_module_sandbox(mixed_runtimes=False)
+    sandbox.data = {"stack_release": request.param, **sources}
     sandbox.dry = finish(start(sandbox, DEPLOY[0], *DEPLOY[2:], "--dry", cwd=clone, **sandbox.data))
     sandbox.dry_writes = mlrack_writes(sandbox) + host_commands(sandbox)
     sandbox.set_faults(webhook_delay={"kubeflow-trainer-controller-manager": 10})
@@ -52,6 +59,10 @@ def test_a_dry_run_on_an_empty_cluster_lists_what_it_would_create(installed):
     ):
         assert re.search(rf"create +{subject}", installed.dry.output)
     assert installed.dry_writes == []
+
+
+def test_the_default_sandbox_gives_no_warning(installed):
+    assert "warning" not in installed.first.output.lower()
 
 
 def test_the_second_run_changes_nothing(installed):
@@ -100,6 +111,7 @@ def test_kueue_manages_trainer_v1_jobs(installed):
     assert len(frameworks) == len(set(frameworks))
 
 
+@needs_upstream
 def test_the_volcano_runtime_has_all_that_a_gang_needs(installed):
     api, name = "trainer.kubeflow.org/v1alpha1", "torch-distributed-volcano"
     spec = installed.client().get(api, "ClusterTrainingRuntime", name)["spec"]
@@ -116,6 +128,7 @@ def test_the_volcano_runtime_has_all_that_a_gang_needs(installed):
     )
 
 
+@needs_upstream
 def test_pipelines_executor_is_not_root_and_keeps_upstreams_settings(installed):
     config = installed.client().get("v1", "ConfigMap", "workflow-controller-configmap", "kubeflow")
     executor = yaml.safe_load(config["data"]["executor"])
@@ -137,6 +150,7 @@ def test_only_install_hooks_ran(installed):
     assert [job["metadata"]["name"] for job in jobs] == ["volcano-admission-init"]
 
 
+@needs_upstream
 def test_nothing_is_cluster_admin_and_no_node_port_is_open(installed):
     client = installed.client()
     bindings = [
@@ -148,6 +162,7 @@ def test_nothing_is_cluster_admin_and_no_node_port_is_open(installed):
     assert {service["spec"]["type"] for service in client.list("v1", "Service")} == {"ClusterIP"}
 
 
+@needs_upstream
 def test_every_image_is_qualified_and_pinned(installed):
     kinds = "deployments,daemonsets,jobs,clustertrainingruntimes,configmaps"
     objects = json.loads(kubectl(installed, "get", kinds, "-A", "-l", COMPONENT, "-o", "json"))[

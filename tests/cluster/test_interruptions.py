@@ -4,7 +4,17 @@ import pytest
 
 from mlrack.yamlfile import read_documents
 from tests.support.clusters import CHECKOUT, eventually
-from tests.support.deploying import BIN, DEPLOY, converge, deploy, finish, mlrack, start
+from tests.support.deploying import (
+    BIN,
+    DEPLOY,
+    converge,
+    deploy,
+    finish,
+    mlrack,
+    new_site,
+    plan,
+    start,
+)
 from tests.support.releases import NEW, OLD, versioned_standins
 from tests.support.states import (
     assert_same_state,
@@ -20,6 +30,11 @@ UNINSTALL = (BIN / "mlrack", "uninstall", "inventory", "-y")
 #: Each run: what is installed before it, and its command.
 RUNS = {"install": (None, DEPLOY), "upgrade": (OLD, DEPLOY), "uninstall": (NEW, UNINSTALL)}
 POINTS = 20
+
+each_run = pytest.mark.parametrize(
+    "name",
+    ["install", *(pytest.param(name, marks=pytest.mark.slow) for name in ("upgrade", "uninstall"))],
+)
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +81,7 @@ def undisturbed(at, new_module_sandbox):
     return run
 
 
-@pytest.mark.parametrize(
-    "name", ["install", "upgrade", pytest.param("uninstall", marks=pytest.mark.slow)]
-)
+@each_run
 def test_a_run_that_is_killed_again_and_again_ends_the_same(at, undisturbed, new_sandbox, name):
     (writes, expected), (release, command) = undisturbed(name), RUNS[name]
     sandbox = at(release, new_sandbox)
@@ -90,10 +103,8 @@ def test_a_run_that_is_killed_anywhere_ends_the_same(at, undisturbed, new_sandbo
     assert_same_state(sandbox, expected)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["install", *(pytest.param(name, marks=pytest.mark.slow) for name in ("upgrade", "uninstall"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
 def test_a_run_outlives_a_restart_of_the_api_server(at, undisturbed, new_sandbox, name):
     (writes, expected), (release, command) = undisturbed(name), RUNS[name]
     sandbox = at(release, new_sandbox)
@@ -104,7 +115,7 @@ def test_a_run_outlives_a_restart_of_the_api_server(at, undisturbed, new_sandbox
     assert_same_state(sandbox, expected)
 
 
-def test_an_upgrade_is_refused_for_a_job_and_for_a_stored_version(at, new_sandbox):
+def test_an_upgrade_is_refused_for_a_stored_version_and_held_for_a_job(at, new_sandbox):
     sandbox = at(OLD, new_sandbox)
     client = sandbox.client()
     (job,) = read_documents(CHECKOUT / "examples" / "jobs" / "trainjob.yaml")
@@ -112,21 +123,20 @@ def test_an_upgrade_is_refused_for_a_job_and_for_a_stored_version(at, new_sandbo
     crd = client.get("apiextensions.k8s.io/v1", "CustomResourceDefinition", "tfjobs.kubeflow.org")
     (current,) = crd["spec"]["versions"]
     old = [{**current, "storage": False}, {**current, "name": "v1beta2"}]
+    let_through = plan(sandbox, upgrade_with_jobs=True)
+    held = {change["component"] for change in plan(sandbox) if change["action"] == "held"}
+    assert held == {"trainer_v2", "kueue"}
+    assert "held" not in {change["action"] for change in let_through}
+
     client.patch(crd, {"spec": {"versions": old}})
-
-    refused = " ".join(deploy(sandbox).output.split())
-    told = " ".join(mlrack(sandbox, "plan", "inventory", upgrade_with_jobs=True).output.split())
-
-    assert "TrainJob/ml-jobs/train" in refused and "upgrade_with_jobs" in refused
-    assert "stored as v1beta2" in refused and "stored as v1beta2" in told
-    assert "TrainJob/ml-jobs/train" not in told
+    assert "stored as v1beta2" in " ".join(deploy(sandbox).output.split())
     assert work(sandbox) == []
 
 
 def test_the_plan_calls_out_the_driver_and_the_version_between(at, new_sandbox):
     done = mlrack(at(OLD, new_sandbox), "plan", "inventory")
     assert done.returncode == 2
-    assert "GPU Operator v26.3.3" in done.stdout and "580.1 to 595.3" in done.stdout
+    assert "GPU Operator v26.3.3" in done.stdout and "580.105.08 to 595.91.07" in done.stdout
 
 
 def test_a_downgrade_of_pipelines_is_refused(at, releases, new_sandbox):
@@ -135,4 +145,13 @@ def test_a_downgrade_of_pipelines_is_refused(at, releases, new_sandbox):
     assert done.returncode == 1 and "downgrade from 2.17.0 to 2.15.0" in " ".join(
         done.output.split()
     )
+    assert work(sandbox) == []
+
+
+def test_a_missing_release_is_no_upgrade(at, new_sandbox, tmp_path):
+    sandbox, site = at(OLD, new_sandbox), new_site(tmp_path)
+    (site / "group_data" / "all.py").unlink()
+    sandbox.data.pop("stack_release", None)
+    done = finish(start(sandbox, *DEPLOY, cwd=site))
+    assert done.returncode == 1 and 'stack_release = "2026.08"' in " ".join(done.output.split())
     assert work(sandbox) == []

@@ -6,9 +6,9 @@ import bcrypt
 import pytest
 import yaml
 
-from mlrack.kube.objects import COMPONENT, annotations, labels
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import annotations, labels, named
 from mlrack.kube.transport import ApiError
-from mlrack.tasks.editing import named
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import STANDINS, converge, deploy, mlrack
 from tests.support.kubeflow import RBAC, install_kubeflow, profile_controller
@@ -174,7 +174,7 @@ def test_logins_come_and_go_and_the_rest_of_dex_stays(lab, client, tmp_path, mon
     assert not signs_in(client, "owner@example.com", "from a variable")
     assert dex(client)[2] != added[2]
 
-    converge(lab)
+    converge(lab, logins=[])
     assert dex(client)[:2] == (text, hashes)
     assert COMPONENT not in labels(client.get("v1", "ConfigMap", "dex", "auth"))
 
@@ -186,7 +186,7 @@ def test_a_restart_that_a_killed_run_left_out_is_made_up_and_uninstall_revokes(l
     restarted = dex(client)[2]
     undo = [{"op": "replace", "path": "/spec/template", "value": template}]
     client.patch(named("apps/v1", "Deployment", "dex", "auth"), undo, manager="someone")
-    assert converge(lab, logins=logins).changed == ["Logins: Dex's users"]
+    assert converge(lab, logins=logins).changed == ["Logins"]
     assert dex(client)[2] == restarted
 
     done = mlrack(lab, "uninstall", "inventory", "-y", only="logins", logins=logins)

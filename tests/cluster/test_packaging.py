@@ -1,6 +1,5 @@
 """The installed package, outside the checkout."""
 
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -42,7 +41,7 @@ def install(package, folder):
     return python
 
 
-@pytest.mark.parametrize("package", [wheel, repository])
+@pytest.mark.parametrize("package", [wheel, pytest.param(repository, marks=pytest.mark.slow)])
 def test_a_new_site_deploys_and_verifies(package, new_sandbox, tmp_path):
     python = install(package(tmp_path), tmp_path / "venv")
     mlrack, site = python.with_name("mlrack"), tmp_path / "my site"
@@ -52,6 +51,7 @@ def test_a_new_site_deploys_and_verifies(package, new_sandbox, tmp_path):
         "deploy.py",
         "group_data",
         "inventory",
+        "systemd",
     }
     again = subprocess.run([mlrack, "init", site], capture_output=True, text=True)
     assert (again.returncode, "Nothing was written" in again.stderr) == (1, True)
@@ -62,15 +62,19 @@ def test_a_new_site_deploys_and_verifies(package, new_sandbox, tmp_path):
         assert done.returncode == 0, done.output
 
 
-def test_a_sites_own_component_comes_and_goes_like_the_others(module_deployed, tmp_path):
-    shutil.copytree(ROOT / "examples/components", tmp_path / "components")
-    client, extra = module_deployed.client(), str(tmp_path / "components/notebook.py")
-    assert (
-        "port-forward deploy/notebook" in converge(module_deployed, extra_components=extra).output
-    )
+def test_the_first_releases_deploy_file_and_component_still_work(module_deployed):
+    site, client = ROOT / "tests/support/first_site", module_deployed.client()
+
+    def deploy(**data):
+        done = finish(start(module_deployed, *DEPLOY[:-1], site / "deploy.py", **data))
+        assert done.returncode == 0, done.output
+        return done.output
+
+    own = {"extra_components": str(site / "components/notebook.py")}
+    assert "port-forward deploy/notebook" in deploy(**own)
     assert client.get("apps/v1", "Deployment", "notebook", "notebook")["status"]["readyReplicas"]
-    assert converge(module_deployed, extra_components=extra).changed == []
-    converge(module_deployed)
+    assert converge(module_deployed, **own).changed == []
+    deploy(extra_components=[])
     assert client.get("v1", "Namespace", "notebook") is None
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from mlrack import preflight
 from mlrack.kube.client import Client
+from mlrack.preflight import cluster as preflight
 from mlrack.stack import Stack
-from mlrack.tasks.gpu_operator import GpuOperator
+from mlrack.tasks import gpu_operator
 from tests.support.clusters import mlrack_requests, mlrack_writes
 from tests.support.deploying import BIN, ROOT, data_options, deploy, environment, kubectl
 from tests.support.gpu_sites import ALONE, BARE, site_of
@@ -50,7 +50,7 @@ def webhook(labels=(), **fields):
 
 def problems(client):
     site = site_of({}, client)
-    return list(preflight.check(site, Stack(site, [GpuOperator()]).objects))
+    return list(preflight.check(site, Stack(site, [gpu_operator.install]).objects))
 
 
 def test_a_healthy_cluster_has_no_row_and_costs_one_question(module_sandbox):

@@ -59,6 +59,9 @@ def test_commands_run_one_sandbox_in_a_deep_folder_and_leave_nothing(tmp_path):
         look = 'eval "$(mlrack sandbox env)" && kubectl get nodes -o name --cache-dir=/dev/null'
         nodes = output(start(home, "sh", "-c", look)).split()
         assert nodes == ["node/cp-1", "node/gpu-1", "node/gpu-2", "node/gpu-3"]
+        assert {node.runtime for node in sandbox.nodes.values()} == {"cri-o"}
+        mix = start(home, "mlrack", "sandbox", "up", "--mixed-runtimes")
+        assert "`mlrack sandbox down` first" in mix.communicate(timeout=600)[0]
         assert identities(sandbox) == started
         output(start(home, "mlrack", "sandbox", "down"))
         assert not sandbox.folder.exists()

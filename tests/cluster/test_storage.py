@@ -75,7 +75,7 @@ def test_nfs_claims_bind_bind_again_and_never_move_silently(lab, client):
             "metadata": {"name": "notes", "namespace": "speech"},
         }
     )
-    converge(lab)
+    converge(lab, teams=[], shared_storage=None)
     for volume in volumes:
         claim_and_volume(client, volume["spec"]["claimRef"]["namespace"], "nfs-claim")
         delete(
@@ -93,6 +93,7 @@ def test_efs_has_the_usual_names(lab, client):
     assert "No node says that it runs on AWS" in " ".join(done.output.split())
     delete(client, "PersistentVolumeClaim", "efs-claim", "cloud")
     delete(client, "PersistentVolume", volume["metadata"]["name"])
+    lab.data["shared_storage"] = None  # The next deploy takes it away.
 
 
 def test_node_ports_and_an_ingress_come_on_request_with_a_warning_and_go_again(lab, client):
@@ -111,9 +112,11 @@ def test_node_ports_and_an_ingress_come_on_request_with_a_warning_and_go_again(l
     assert "Pipelines has no login" in " ".join(done.output.split())
     assert "https://kfp.example.com" in done.output
     assert ":30080" in done.output
+    assert "Pipelines' data is on local-path" not in " ".join(done.output.split())
     assert len(client.list("networking.k8s.io/v1", "Ingress", "kubeflow")) == 1
 
-    done = converge(lab)
+    closed = {"pipelines_node_ports": False, "pipelines_ingress": None}
+    done = converge(lab, **closed, pipelines_storage_class=None)
     assert node_ports() == {}
     assert client.list("networking.k8s.io/v1", "Ingress", "kubeflow") == []
     assert "port-forward service/ml-pipeline-ui" in done.output

@@ -2,9 +2,8 @@
 
 import pytest
 
-from mlrack.kube.objects import dig
+from mlrack.kube.objects import dig, named
 from mlrack.kube.transport import ApiError
-from mlrack.tasks.editing import named
 from tests.support.clusters import eventually, mlrack_requests, mlrack_writes
 from tests.support.deploying import STANDINS, converge, deploy
 from tests.support.users import RUNNER, await_quota, can_list, can_train, claim, pod, team
@@ -198,7 +197,8 @@ def requests_to_add(sandbox, count):
     return len(adding), len(mlrack_requests(sandbox)) - start
 
 
-@pytest.mark.parametrize("many", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("many", [12, 200])
 def test_the_work_grows_no_faster_than_the_number_of_teams(deployed, many):
     few = many // 4
     first, rerun_of_few = requests_to_add(deployed, few)

@@ -5,10 +5,12 @@ import re
 import shutil
 from xml.etree import ElementTree
 
+import pytest
+
 from mlrack.sandbox.hosts import host_tree
 from mlrack.sandbox.state import Node
 from tests.support.clusters import CHECKOUT, mlrack_writes
-from tests.support.deploying import BIN, finish, mlrack, start
+from tests.support.deploying import BIN, STANDINS, converge, finish, mlrack, start
 from tests.support.faults import machines, platform
 from tests.support.host_runs import load_nouveau
 from tests.support.stage import Stage, conditions, frozen
@@ -54,6 +56,22 @@ def test_it_passes_and_calls_no_workload_executed(deployed_upstream, tmp_path):
 
     plain = finish(start(sandbox, BIN / "pytest", SUITE, "--inventory=inventory", "--quick"))
     assert plain.returncode == 0 and f"{len(report.having('passed'))} passed" in plain.stdout
+
+
+@pytest.mark.parametrize("only", ["gpu_operator,kueue,trainer_v1", "trainer_v1"])
+def test_it_checks_no_more_than_a_deploy_with_only_has_installed(sandbox, only):
+    sandbox.data = {**STANDINS, "only": only}
+    converge(sandbox)
+
+    report = verify(sandbox)
+
+    assert (report.status, report.diagnosis) == (0, ""), report
+    skipped = names(report.having("skipped"))
+    assert {"default_storage_class", "inotify_limits", "tfjob_writes_to_a_claim"} <= skipped
+    assert "`only` leaves out pipelines" in report.having("skipped")["pipeline_submits_a_job"]
+    assert "tfjob_with_a_parameter_server" in report.having("not executed")
+    on_gpus = {"driver_is_loaded", "gpus_are_allocatable", "cuda_vectoradd", "pytorchjob_on_a_gpu"}
+    assert on_gpus & skipped == (set() if "gpu_operator" in only else on_gpus)
 
 
 def test_every_quick_check_fails_when_its_subject_is_broken(deployed):

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from pyinfra.api import Config, Inventory, State
 
-from mlrack import tunnel
+from mlrack.access import tunnel
 from mlrack.kube.credentials import read_kubeconfig
 from tests.support.clusters import mlrack_writes
 from tests.support.deploying import BIN, finish, start
@@ -89,7 +89,7 @@ def test_with_the_first_host_down_and_the_second_lost_the_third_is_used(lab):
 
     done = lab.run()
 
-    assert "GPU Operator: controllers" in done.output
+    assert "Starting operation: GPU Operator" in done.output
     assert done.returncode == 1  # For the host that is down.
 
 
@@ -125,9 +125,9 @@ def test_the_tunnel_outlives_its_host(lab):
     lab.add("worker-1")
     (script := lab.folder / "script.py").write_text(
         "from pyinfra import host\n"
-        "from mlrack.run import Run\n"
+        "from mlrack.deploy.loading import current_site\n"
         "if host.name == 'cp-1':\n"
-        "    client = Run.current().site.cluster\n"
+        "    client = current_site().cluster\n"
         "    host.connector.client.close()\n"
         "    print('again:', client.version())\n"
         "    host.connector.client.close()\n"

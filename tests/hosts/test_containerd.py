@@ -27,7 +27,7 @@ def make_rancher(host, flavour):
 def stop_with_a_newer_drop_in(host, path):
     host.write(CONFIG, f"version = 2\n{IMPORTS}")
     host.write(path, f"version = 4\n{NVIDIA}")
-    host.path("/run/services/containerd").unlink()
+    host.path("/run/services/containerd").rename(host.path("/run/services/containerd.failed"))
 
 
 def test_a_drop_in_counts_only_while_it_is_imported(host):

@@ -132,7 +132,7 @@ def test_only_a_stuck_validator_on_a_restarted_node_is_restarted(rack):
 def test_a_wiped_nvidia_runtime_is_restored_by_that_nodes_toolkit_pod(rack):
     before = rack.pods(TOOLKIT)
     rack["gpu-2"].write("/etc/containerd/config.toml", "version = 3\n")
-    assert "Restore the nvidia runtime" in rack.converge("--limit", "gpu_nodes").changed
+    assert "NVIDIA's runtime | Restore it" in rack.converge("--limit", "gpu_nodes").changed
     after = rack.pods(TOOLKIT)
     assert [node for node in before if after.get(node) != before[node]] == ["gpu-2"]
     assert "imports" in rack["gpu-2"].read("/etc/containerd/config.toml")

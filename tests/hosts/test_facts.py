@@ -174,3 +174,14 @@ def test_addresses_come_from_hostname_where_there_is_no_ip(host):
     host.path("/usr/bin/ip").unlink()
     replace_program(host, "hostname", "echo '192.0.2.7 2001:db8::7 '")
     assert facts_of(host).addresses == ("192.0.2.7", "2001:db8::7")
+
+
+def test_the_toolkits_version_and_a_link_to_its_hook_are_read(host):
+    replace_program(host, "nvidia-ctk", "echo 'NVIDIA Container Toolkit CLI version 1.17.8'")
+    host.install("/usr/local/nvidia/toolkit/nvidia-cdi-hook")
+    facts = facts_of(host)
+    assert (facts.toolkit, facts.toolkit_version, facts.operator_cdi_hook) == (
+        "host",
+        "1.17.8",
+        True,
+    )

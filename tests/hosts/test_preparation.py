@@ -5,6 +5,7 @@ import pytest
 from mlrack.operations.inotify import minimums
 from mlrack.operations.nouveau import blacklist
 from mlrack.operations.storage import nfs_client, volume_folder
+from mlrack.sandbox.userland import copy_programs
 from tests.support.host_runs import (
     converge,
     enforce_selinux,
@@ -100,6 +101,15 @@ def test_a_failed_initramfs_is_built_by_the_next_run(host):
     host.install("update-initramfs", "initramfs")
     converge(blacklist, host)
     assert "blacklist nouveau" in host.read("/boot/initramfs")
+
+
+def test_the_initramfs_that_a_killed_run_is_still_building_is_waited_for(host):
+    copy_programs(host.root, ["flock"])
+    orphan = ": >/boot/new; exec >/dev/null 2>&1; kill -9 $PPID; sleep 1; rm /boot/new"
+    replace_program(host, "update-initramfs", orphan)
+    assert run(blacklist, host).failed
+    replace_program(host, "update-initramfs", "[ ! -e /boot/new ]")
+    assert converge(blacklist, host).changed
 
 
 def test_removing_the_blacklist_rebuilds_the_initramfs(host):

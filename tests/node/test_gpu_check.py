@@ -3,7 +3,7 @@
 import pytest
 
 from mlrack.errors import MlrackError
-from mlrack.tasks.gpu_check import LABEL, GpuCheck
+from mlrack.tasks.gpu_operator.check import LABEL, GpuCheck
 from tests.support.clusters import eventually
 from tests.support.gpu_sites import site_of
 
@@ -12,7 +12,7 @@ from tests.support.gpu_sites import site_of
 def client(node):
     client = node.client()
     node.set_gpus(1)
-    for obj in site_of({}).render("gpu-operator.yaml.j2", namespace="gpu-operator"):
+    for obj in site_of({}).render("gpu_operator/namespace.yaml.j2", namespace="gpu-operator"):
         client.apply(obj)
     eventually(lambda: client.get("v1", "ServiceAccount", "default", "gpu-operator"))
     return client

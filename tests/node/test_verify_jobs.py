@@ -9,10 +9,11 @@ import pytest
 from mlrack import sources
 from mlrack.kube.gates import Served
 from mlrack.kube.objects import is_true
-from mlrack.kube.wait import wait_for
+from mlrack.kube.wait import Waiter
 from mlrack.settings import load_settings
 from mlrack.templating import render_objects
 from tests.support.clusters import eventually
+from tests.support.images import BUSYBOX
 from tests.support.job_operators import JobOperators, job_crds
 from tests.support.kfp_sdk import kfp_python
 from tests.support.node import FILES, PAUSE
@@ -21,7 +22,7 @@ from tests.support.verifying import ROOT, leftovers, verify_on
 IMAGE = "example.com/frameworks:1"
 PYTHON = '#!/bin/sh\n[ "$ROLE" = PS ] && exec sleep 9999\necho Test PASSED'
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
-RUNS = "/api/v1/namespaces/kubeflow/services/ml-pipeline:8888/proxy/apis/v2beta1/runs"
+RUNS = "http://127.0.0.1:8888/apis/v2beta1/runs"
 KUEUE = "kueue.x-k8s.io/v1beta2"
 CHECKS = {
     "pytorchjob_on_a_gpu",
@@ -34,6 +35,7 @@ CHECKS = {
 }
 DATA = {
     **{f"{name}_enabled": "true" for name in ("kueue", "trainer_v1", "trainer_v2", "volcano")},
+    "gpu_operator_enabled": "false",
     "pipelines_enabled": "true",
     "local_path_enabled": "true",
     **{f"verify_{name}_image": IMAGE for name in ("shell", "torch", "tensorflow")},
@@ -58,7 +60,7 @@ def install_crds(client, upstream):
     ]
     for crd in crds:
         client.apply(crd)
-    wait_for(client, [Served(crds)], 240)
+    Waiter(client, 240).wait([Served(crds)])
 
 
 def install_queue(client):
@@ -75,7 +77,7 @@ def install_queue(client):
 def install_pipelines(node, client):
     """The API's stand-in, behind the Service, with the account and rights of a real step."""
     client.apply(named("v1", "ServiceAccount", "pipeline-runner", "kubeflow"))
-    for obj in render_objects("pipelines-runner.yaml.j2", namespaces=["research"], home="kubeflow"):
+    for obj in render_objects("pipelines/runner.yaml.j2", namespaces=["research"], home="kubeflow"):
         client.apply(obj)
     path = "/api/v1/namespaces/kubeflow/serviceaccounts/pipeline-runner/token"
     token = client.transport.request("POST", path, {"spec": {}}).json()["status"]["token"]
@@ -92,7 +94,11 @@ def install_pipelines(node, client):
     spec = {"selector": {"app": "ml-pipeline"}, "ports": [{"port": 8888}]}
     client.apply(named("v1", "Service", "ml-pipeline", "kubeflow", spec=spec))
     eventually(lambda: is_true(client.get("v1", "Pod", "ml-pipeline", "kubeflow"), "Ready"))
-    client.transport.request("GET", RUNS)
+    eventually(lambda: runs(node) == [])
+
+
+def runs(node):
+    return json.loads(node.run(BUSYBOX, "wget", "-qO-", "-Yoff", RUNS).stdout)["runs"]
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +131,7 @@ def operators(node, cluster):
     operators.stop()
     node.run("rm", "-f", "/run/skip-steps")
     assert leftovers(cluster) == []
-    assert cluster.transport.request("GET", RUNS).json() == {"runs": []}
+    assert runs(node) == []
 
 
 def test_every_job_check_passes_when_all_is_well(verify, operators):
@@ -191,7 +197,8 @@ def test_the_example_pipelines_step_ends_as_its_job_does(
     node, cluster, operators, namespace, fault, error
 ):
     operators.faults = {"train": fault}
-    call = f"import pipeline; pipeline.train.python_func{(namespace, 'renamed', IMAGE, '', 1)}"
+    arguments = f"*{(namespace, 'renamed', IMAGE, '', 1)}, kfp.dsl.Artifact(uri='/run/train.log')"
+    call = f"import kfp, pipeline; pipeline.train.python_func({arguments})"
     environment = ["KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"]
     done = node.run(
         "env",
@@ -209,3 +216,5 @@ def test_the_example_pipelines_step_ends_as_its_job_does(
         cluster.delete(job)
     assert bool(done.returncode) == bool(error), done.stderr.decode()
     assert error in done.stderr.decode()
+    if not error:
+        assert node.run("cat", "/run/train.log").stdout == b"Test PASSED\n"

@@ -3,9 +3,10 @@
 import os
 import subprocess
 
-from mlrack.kube.objects import WORKLOADS, dig, ensure, select
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.objects import dig, ensure, select
 from mlrack.pins import RELEASES
-from mlrack.tools import program
+from mlrack.sources.tools import program
 from mlrack.yamlfile import dump_documents, parse_documents, read_documents
 from tests.support.clusters import eventually
 from tests.support.deploying import kubectl

@@ -1,6 +1,7 @@
 """Sandboxes for tests, and ways to look at them."""
 
 import json
+import os
 import time
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -9,6 +10,7 @@ from mlrack.paths import cache_dir
 from mlrack.sandbox import Sandbox
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+MIRROR = Path(os.environ.get("MLRACK_MIRROR") or CHECKOUT.parent / "shared" / "upstream")
 _WRITES = {"create", "update", "patch", "delete", "deletecollection"}
 # Questions that are asked by POST and store nothing.
 _QUESTIONS = {"authorization.k8s.io", "authentication.k8s.io"}
@@ -21,9 +23,12 @@ class Sandboxes:
         self._folders = tmp_path_factory
         self._made = []
 
-    def __call__(self, **options):
-        """A running sandbox. The options are those of `Sandbox.up`."""
-        return self.unstarted().up(end_with_caller=True, **options)
+    def __call__(self, mixed_runtimes=True, **options):
+        """A running sandbox. The options are those of `Sandbox.up`.
+
+        gpu-1 runs cri-o and gpu-2 containerd, so that one snapshot serves the tests of both.
+        """
+        return self.unstarted().up(mixed_runtimes=mixed_runtimes, end_with_caller=True, **options)
 
     def unstarted(self):
         home = self._folders.mktemp("home")

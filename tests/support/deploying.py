@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from mlrack.sandbox import standin_settings
-from mlrack.tools import program
+from mlrack.sources.tools import program
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -86,3 +86,8 @@ def kubectl(sandbox, *args, stdin=None):
     done = subprocess.run(command, input=stdin, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def new_site(parent, name="site"):
+    subprocess.run([BIN / "mlrack", "init", parent / name], check=True, capture_output=True)
+    return parent / name

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from mlrack import steps
 from mlrack.facts import Containerd, Gpu, HostFacts
 from mlrack.kube.objects import select
-from mlrack.pruning import Prune, SaveNotes
+from mlrack.run.order import all_steps
+from mlrack.run.pruning import Prune, SaveNotes
 from mlrack.sandbox import standin_settings
 from mlrack.settings import load_settings
 from mlrack.site import Machine, Site
 from mlrack.stack import Stack
-from mlrack.tasks.gpu_check import GpuCheck
-from mlrack.tasks.gpu_operator import GpuOperator
+from mlrack.tasks.gpu_operator.check import GpuCheck
+from mlrack.tasks.gpu_operator.main import install
 
 H100 = Gpu("0000:00:06.0", 0x2330)
 BARE = HostFacts(
@@ -27,6 +27,7 @@ WITH_DRIVER = replace(
 EQUIPPED = replace(
     WITH_DRIVER,
     toolkit="host",
+    toolkit_version="1.18.2",
     containerd=replace(BARE.containerd, runtimes=("runc", "nvidia"), default_runtime="runc"),
 )
 SOURCE = standin_settings()["gpu_operator_source"]
@@ -55,23 +56,22 @@ def site_of(hosts, client=None, **data):
 
 
 def policy_of(site):
-    (policy,) = select(GpuOperator().objects(site), "ClusterPolicy")
+    (policy,) = select(Stack(site, [install]).objects(), "ClusterPolicy")
     return policy["spec"]
 
 
-def problems_of(site):
-    return list(GpuOperator().check(site))
+def problems_of(site, task=install):
+    (part,) = Stack(site, [task]).parts
+    return [problem for check in part.checks for problem in check()]
 
 
 def converge_here(site, *, check=False):
     """The deploy's own steps for the operator, in this process. Gives the names of those due."""
-    stack = Stack(site, [GpuOperator()])
+    stack = Stack(site, [install])
     due = []
-    stages = (steps.definition_steps, steps.controller_steps, steps.resource_steps)
     last = [Prune(stack), *([GpuCheck(site)] if check else []), SaveNotes(site)]
-    for step in [step for stage in stages for step in stage(stack)] + last:
-        site.live.forget()
-        stack.planner.forget()
+    for step in all_steps(stack) + last:
+        site.cluster.expire()
         if step.plan():
             due.append(step.name)
             step.execute()

@@ -10,8 +10,10 @@ from pyinfra.api.connect import connect_all
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.operation import add_op
 from pyinfra.api.operations import run_ops
+from pyinfra.context import ctx_state
 
 from mlrack.facts import read_facts
+from mlrack.preflight.checks import host_problems
 from mlrack.settings import load_settings
 from mlrack.site import Machine, Site
 from mlrack.tasks import hosts as host_tasks
@@ -32,9 +34,11 @@ def facts_of(tree, *folders):
 def problems_of(tree, group="gpu_nodes", **data):
     """The host's rows of the preflight table."""
     settings = load_settings(data)
-    facts = facts_of(tree, settings.local_path_folder)
-    machine = Machine(tree.root.name, tree.root.name, frozenset([group]), settings, facts)
-    return list(host_tasks.check(Site(settings, None, [machine])))
+    (host,) = (state := connect(tree)).inventory
+    facts = read_facts(host, [settings.local_path_folder])
+    machine = Machine(host.name, tree.root.name, frozenset([group]), settings, facts)
+    with ctx_state.use(state):
+        return list(host_problems(Site(settings, None, [machine]), host_tasks.CHECKS))
 
 
 def run(operation, *trees, **arguments):

@@ -7,9 +7,9 @@ a wrong one, on real CRDs and real pods. It shows nothing about those programs.
 import copy
 import threading
 
-from mlrack.gpus import GPU
 from mlrack.kube.objects import dig, is_true, labels, pod_specs
 from mlrack.kube.transport import ApiError
+from mlrack.tasks.gpu_operator.devices import GPU
 
 KINDS = {
     "PyTorchJob": "kubeflow.org/",

@@ -1,4 +1,4 @@
-"""The kfp SDK, in an environment of its own: it needs an older `kubernetes` than mlrack."""
+"""The kfp SDK, in an environment of its own, so that its dependencies do not bind mlrack's."""
 
 import subprocess
 import sys

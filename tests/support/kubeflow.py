@@ -3,9 +3,8 @@
 import threading
 from contextlib import contextmanager, suppress
 
-from mlrack.kube.objects import annotations, dig
+from mlrack.kube.objects import annotations, dig, named
 from mlrack.kube.transport import ApiError
-from mlrack.tasks.editing import named
 from tests.support.clusters import CHECKOUT, eventually
 from tests.support.deploying import kubectl
 from tests.support.needs import require

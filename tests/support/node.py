@@ -17,7 +17,7 @@ from pathlib import Path
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
 from mlrack.kube.objects import dig, is_true
-from mlrack.tools import program
+from mlrack.sources.tools import program
 from tests.support.images import BUSYBOX, image_archive
 from tests.support.needs import require
 

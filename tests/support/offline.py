@@ -11,7 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mlrack.kube.objects import COMPONENT, containers, pod_specs
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import containers, pod_specs
 from mlrack.sandbox import Sandbox
 from tests.support.deploying import DEPLOY
 
@@ -21,7 +22,7 @@ SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 def main(folder, options):
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    sandbox = Sandbox(folder / "sandbox").up(end_with_caller=True)
+    sandbox = Sandbox(folder / "sandbox").up(mixed_runtimes=True, end_with_caller=True)
     try:
         client = sandbox.client()
         # As a site does to put its pull secret in before the first deploy.

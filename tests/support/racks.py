@@ -8,9 +8,16 @@ from mlrack.sandbox.hosts import host_tree
 from tests.support.deploying import BIN, STANDINS, finish, start
 from tests.support.host_runs import enforce_selinux, files_of
 
+#: GPU nodes with different systems need a driver image for each, and NVIDIA has none for Debian.
+_DRIVER_FOR_EACH = {
+    "kind": "ClusterPolicy",
+    "metadata": {"name": "cluster-policy"},
+    "spec": {"driver": {"useNvidiaDriverCRD": True, "repository": "example.com/drivers"}},
+}
 #: Only the components that have to do with hosts, for speed.
 LIGHT = {
     **STANDINS,
+    "gpu_operator_patches": [_DRIVER_FOR_EACH],
     **{
         f"{name}_enabled": False
         for name in ("volcano", "trainer_v1", "trainer_v2", "kueue", "pipelines")

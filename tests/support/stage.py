@@ -6,7 +6,7 @@ import signal
 from contextlib import contextmanager
 from datetime import timedelta
 
-from mlrack.doctor.scene import KINDS, Scene
+from mlrack.doctor.snapshot import KINDS, ClusterSnapshot
 from mlrack.kube.objects import Ref
 from mlrack.kube.transport import ApiError
 from mlrack.sandbox.hosts import HostTree, host_tree
@@ -60,7 +60,7 @@ class Stage:
             Machine(name, name, frozenset({"gpu_nodes"}), settings, tree and _facts(tree, settings))
             for name, tree in self.hosts.items()
         ]
-        scene = Scene(self.sandbox.client(), settings, machines, **options)
+        scene = ClusterSnapshot(self.sandbox.client(), settings, machines, **options)
         scene.now += timedelta(seconds=self.later)
         return scene
 
@@ -181,6 +181,14 @@ def crashing(message="", reason="Error", container="main"):
 def failed(message=""):
     ended = {"exitCode": 1, "reason": "Error", "message": message, "finishedAt": now()}
     return _pod_status("Failed", {"state": {"terminated": ended}}, "main")
+
+
+def validating(step):
+    """A pod in an init container that has not ended."""
+    (running,) = _pod_status("", {"state": {"running": {"startedAt": now()}}}, step)[
+        "containerStatuses"
+    ]
+    return {**waiting("PodInitializing"), "initContainerStatuses": [running]}
 
 
 def unschedulable(message):

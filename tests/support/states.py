@@ -3,7 +3,8 @@
 import json
 import time
 
-from mlrack.kube.objects import WEBHOOK_CONFIGURATIONS, Ref, dig, is_true
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Ref, dig, is_true
 from mlrack.kube.record import RECORD
 from mlrack.sandbox.hosts import host_tree
 from tests.support.clusters import eventually, mlrack_writes
@@ -35,6 +36,7 @@ def state(sandbox):
                 found[str(Ref.of(obj))] = _plain(_readable(obj))
     found.pop("ConfigMap/kube-system/extension-apiserver-authentication", None)
     found.pop("ConfigMap/kube-system/kube-apiserver-legacy-service-account-token-tracking", None)
+    found.pop("ConfigMap/kube-system/mlrack-history", None)
     found.pop("Service/default/kubernetes")
     volumes = client.list("v1", "PersistentVolume")
     found["volumes"] = sorted(dig(volume, "spec", "claimRef", "name") for volume in volumes)
@@ -91,8 +93,10 @@ def claims(sandbox):
 
 
 def work(sandbox):
-    """mlrack's writes so far, without those to its lock, whose number depends on the time."""
-    return [write for write in mlrack_writes(sandbox) if "/leases" not in write]
+    """mlrack's writes so far, without those to its lock and its history."""
+    aside = ("/leases", "/mlrack-history")
+    writes = (w for w in mlrack_writes(sandbox) if not any(text in w for text in aside))
+    return [w for w in writes if w != "create /api/v1/namespaces/kube-system/configmaps"]
 
 
 def start_until(sandbox, command, reached, **data):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.deploying import STANDINS
+
 ROOT = Path(__file__).parents[2]
 COMPONENTS = (
     "gpu_operator",
@@ -38,9 +40,10 @@ class Report:
 
 
 def start_on(node, *checks, **data):
-    """Start it against a real node, with every component off that `data` does not switch on."""
+    """Start it against a real node, with only the GPU Operator on and what `data` switches on."""
     data = {
-        **{f"{name}_enabled": "false" for name in COMPONENTS},
+        **{f"{name}_enabled": "false" for name in COMPONENTS if name != "gpu_operator"},
+        "gpu_operator_source": STANDINS["gpu_operator_source"],
         "kubeconfig": node.kubeconfig,
         "verify_timeout": 240,
         **data,

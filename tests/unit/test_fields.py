@@ -1,4 +1,4 @@
-"""Paths, differences, masks and quantities."""
+"""Paths, differences and quantities."""
 
 import copy
 import random
@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import pytest
 
-from mlrack.kube.masking import LAST_APPLIED, masked, scrubbed
 from mlrack.kube.paths import Named, differences, format_path, lookup, parse_path
 from mlrack.kube.quantity import format_quantity, parse_quantity
 
@@ -43,35 +42,6 @@ def test_differences_miss_nothing_and_invent_nothing():
         for path, old, new in found:
             assert (lookup(before, path), lookup(after, path)) == (old, new)
         assert not list(differences(before, copy.deepcopy(before)))
-
-
-def test_secret_values_are_masked_wherever_they_hide():
-    secret = {
-        "metadata": {"annotations": {LAST_APPLIED: "x"}},
-        "data": {"a": "x"},
-        "type": "Opaque",
-    }
-    assert masked("Secret", (), secret) == {
-        "metadata": {"annotations": {LAST_APPLIED: "***"}},
-        "data": {"a": "***"},
-        "type": "Opaque",
-    }
-    container = {
-        "env": [{"name": "DB_PASSWORD", "value": "x"}, {"name": "URL", "value": "https://u:x@h/"}],
-        "args": ["--password=x", "--secret-name=cert", "--password=$(DB_PASSWORD)"],
-    }
-    assert masked("Deployment", ("spec",), container) == {
-        "env": [
-            {"name": "DB_PASSWORD", "value": "***"},
-            {"name": "URL", "value": "https://***@h/"},
-        ],
-        "args": ["--password=***", "--secret-name=cert", "--password=$(DB_PASSWORD)"],
-    }
-
-
-def test_an_error_about_a_secret_does_not_quote_it():
-    secret = {"kind": "Secret", "data": {"a": "aHVudGVyMg=="}}
-    assert scrubbed("bad: hunter2, aHVudGVyMg==", secret) == "bad: ***, ***"
 
 
 @pytest.mark.parametrize(

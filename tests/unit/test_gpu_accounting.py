@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlrack.gpus import GPU, free_gpus, judge
+from mlrack.tasks.gpu_operator.devices import GPU, free_gpus, judge
 
 MIG = "nvidia.com/mig-1g.10gb"
 NODE = {"metadata": {"name": "a"}, "status": {"allocatable": {"cpu": "8", GPU: "4", MIG: "7"}}}

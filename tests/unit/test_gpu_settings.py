@@ -8,16 +8,17 @@ import yaml
 
 from mlrack import pins
 from mlrack.errors import MlrackError
-from mlrack.facts import Crio, Gpu
+from mlrack.facts import Crio
 from mlrack.kube.objects import select
 from mlrack.settings import load_settings
-from mlrack.tasks import gpu_check
-from mlrack.tasks.gpu_choices import env_of
-from mlrack.tasks.gpu_operator import GpuOperator
+from mlrack.stack import Stack
+from mlrack.tasks import gpu_operator, kueue
+from mlrack.tasks.gpu_operator import check as gpu_check
+from mlrack.tasks.gpu_operator.setup import GpuSetup, env_of
+from tests.support.deploying import STANDINS
 from tests.support.gpu_sites import (
     BARE,
     EQUIPPED,
-    H100,
     SOURCE,
     WITH_DRIVER,
     policy_of,
@@ -27,8 +28,11 @@ from tests.support.gpu_sites import (
 )
 
 K3S_SOCKET = "/run/k3s/containerd/containerd.sock"
+K0S_SOCKET, SNAP = "/run/k0s/containerd.sock", "/var/snap/microk8s"
 K3S_CONFIG = "/var/lib/rancher/k3s/agent/etc/containerd/config.toml"
-GTX_1080 = Gpu("0000:01:00.0", 0x1B80)
+STANDIN_KUEUE = {"kueue_source": STANDINS["kueue_source"]}
+OLDER = {"stack_release": "2026.03"}
+OLD_TOOLKIT = replace(EQUIPPED, toolkit_version="1.17.8")
 CRIO = replace(BARE, runtime="cri-o", runtime_version="1.34.3", containerd=None, crio=Crio())
 
 
@@ -56,7 +60,7 @@ def test_every_pinned_version_takes_the_settings_from_a_mirror(upstream, version
         gpu_driver_version="570.172.08",
         gpu_sharing=[{"time_slicing": 4}],
     )
-    objects = GpuOperator().objects(site)
+    objects = Stack(site, [gpu_operator.install]).objects()
     spec = select(objects, "ClusterPolicy")[0]["spec"]
     (namespace,) = select(objects, "Namespace")
     (config,) = select(objects, "ConfigMap", spec["devicePlugin"]["config"]["name"])
@@ -79,6 +83,14 @@ def test_every_pinned_version_takes_the_settings_from_a_mirror(upstream, version
         ([WITH_DRIVER], {}, False, True),
         ([EQUIPPED], {}, False, False),
         ([EQUIPPED, BARE], {}, True, True),
+        ([OLD_TOOLKIT], {}, False, True),
+        ([replace(EQUIPPED, toolkit_version="")], {}, False, False),
+        (
+            [with_containerd(OLD_TOOLKIT, default_runtime="nvidia")],
+            {"gpu_mode": "hook"},
+            False,
+            False,
+        ),
         ([replace(EQUIPPED, driver="none")], {}, True, True),
         ([with_containerd(EQUIPPED, runtimes=("runc",))], {}, False, True),
         (
@@ -116,6 +128,26 @@ def test_the_operator_brings_only_what_some_host_lacks(hosts, data, driver, tool
             ),
             {"CONTAINERD_SOCKET": K3S_SOCKET},
         ),
+        (
+            with_containerd(replace(BARE, flavour="k0s"), socket=K0S_SOCKET, config_path="/x.toml"),
+            {
+                "CONTAINERD_SOCKET": K0S_SOCKET,
+                "CONTAINERD_CONFIG": "/etc/k0s/containerd.d/nvidia.toml",
+            },
+        ),
+        (
+            with_containerd(
+                replace(BARE, flavour="microk8s"),
+                socket=f"{SNAP}/common/run/containerd.sock",
+                config_version=2,
+            ),
+            {
+                "CONTAINERD_SOCKET": f"{SNAP}/common/run/containerd.sock",
+                "CONTAINERD_CONFIG": f"{SNAP}/current/args/containerd-template.toml",
+                "RUNTIME_CONFIG_SOURCE": f"file={SNAP}/current/args/containerd.toml",
+            },
+        ),
+        (replace(BARE, flavour="k3s"), {}),
         (with_containerd(BARE, socket='/run/a "$(b)"\n'), {"CONTAINERD_SOCKET": '/run/a "$(b)"\n'}),
         (
             with_containerd(BARE, config_version=2, dumped_version=4),
@@ -166,8 +198,6 @@ def test_devices_of_several_sizes_get_the_mixed_strategy():
     ("facts", "data", "cause", "remedy"),
     [
         (replace(BARE, gpus=()), {}, "no NVIDIA GPU", "`workers`"),
-        (replace(BARE, gpus=(GTX_1080,)), {"gpu_driver_version": "595.91.07"}, "1b80", "a 580"),
-        (replace(BARE, gpus=(Gpu("0", 0x102D),)), {}, "Kepler", "a 470"),
         (replace(BARE, secure_boot=True), {}, "Secure Boot is on", "signed driver"),
         (replace(BARE, signed_modules_only=True), {}, "locked down", "signed driver"),
         (replace(BARE, runtime_version="1.6.28"), {}, "too old for CDI", 'gpu_mode = "hook"'),
@@ -180,6 +210,14 @@ def test_devices_of_several_sizes_get_the_mixed_strategy():
             {"gpu_toolkit": "host"},
             "no `nvidia` runtime",
             "nvidia-ctk",
+        ),
+        (OLD_TOOLKIT, {"gpu_toolkit": "host"}, "1.17.8, and CDI needs 1.18", "Upgrade it"),
+        (with_containerd(BARE, config_version=1), {}, "no `version`", "config migrate"),
+        (
+            BARE,
+            {"gpu_sharing": [{"node_labels": {"nvidia.com/gpu.product": "A"}, "time_slicing": 2}]},
+            "undo itself",
+            "gpu.family",
         ),
         (BARE, {"gpu_sharing": [{"group": "nope"}]}, "'nope'", "Correct the name"),
         (BARE, {"gpu_sharing": [{"nodes": ["b"]}]}, "no node b", "kubectl get nodes"),
@@ -212,9 +250,10 @@ def test_preflight_stops_what_cannot_work(facts, data, cause, remedy):
         (CRIO, {}),
         (None, {}),
         (replace(BARE, gpus=None), {}),
-        (replace(BARE, gpus=(GTX_1080,)), {}),
-        (replace(BARE, gpus=(Gpu("0", 0x1EB8),)), {"gpu_driver_version": 595}),
-        (replace(WITH_DRIVER, gpus=(GTX_1080,), secure_boot=True), {"gpu_driver_version": 595}),
+        (replace(WITH_DRIVER, secure_boot=True), {"gpu_driver_version": 595}),
+        (replace(WITH_DRIVER, nvidia_smi="/opt/bin/nvidia-smi"), {}),
+        (replace(WITH_DRIVER, nvidia_smi="/usr/lib/wsl/lib/nvidia-smi"), OLDER),
+        (with_containerd(EQUIPPED, config_version=1), {}),
         (replace(BARE, runtime_version="1.6.28"), {"gpu_mode": "hook"}),
         (replace(BARE, runtime_version="1.7.27-k3s1"), {}),
     ],
@@ -227,11 +266,11 @@ def test_preflight_is_silent_about_what_works(facts, data):
     ("hosts", "data", "cause"),
     [
         ([replace(BARE, secure_boot=None)], {}, "Cannot tell"),
-        ([replace(BARE, gpus=(H100, GTX_1080))], {"gpu_driver_version": 595}, "1b80"),
+        ([replace(WITH_DRIVER, nvidia_smi="/usr/local/bin/nvidia-smi")], {}, "no /usr/bin/nvidia"),
         ([CRIO], {"gpu_mode": "hook"}, "runtimeClassName: nvidia"),
         ([replace(WITH_DRIVER, driver_version="")], {}, "installed but not loaded"),
         ([replace(WITH_DRIVER, nvidia_smi="")], {}, "no /usr/bin/nvidia-smi"),
-        ([replace(WITH_DRIVER, nvidia_smi="/opt/bin/nvidia-smi")], {}, "no /usr/bin/nvidia-smi"),
+        ([replace(WITH_DRIVER, nvidia_smi="/opt/bin/nvidia-smi")], OLDER, "no /usr/bin/nvidia-smi"),
         ([CRIO, BARE], {}, "mix cri-o and containerd"),
     ],
 )
@@ -268,6 +307,34 @@ def test_a_precompiled_driver_passes_secure_boot(chart):
     }
 
     assert problems_of(site_of({"a": replace(BARE, secure_boot=True)}, **data)) == []
+
+
+@pytest.mark.parametrize(
+    ("own", "data", "keeps_it"),
+    [
+        (EQUIPPED, {}, False),
+        (replace(EQUIPPED, operator_cdi_hook=True), {}, True),
+        (with_containerd(EQUIPPED, default_runtime="nvidia"), {"gpu_mode": "hook"}, True),
+    ],
+)
+def test_with_cdi_the_operators_toolkit_goes_to_every_node_that_lacks_its_hook(own, data, keeps_it):
+    choices = GpuSetup(site_of({"own": own, "bare": BARE}, **data))
+
+    from_host = {node.name: choices.from_host("toolkit", node) for node in choices.nodes}
+    assert from_host == {"bare": False, "own": keeps_it}
+
+
+def test_a_flavor_by_a_label_that_sharing_changes_is_warned_of():
+    def problems(key):
+        return problems_of(
+            site_of({}, **STANDIN_KUEUE, flavors=[{"name": "gpu", "node_labels": {key: "a"}}]),
+            kueue.install,
+        )
+
+    (problem,) = problems("nvidia.com/gpu.product")
+
+    assert problem.warning and "gpu.family" in problem.remedy
+    assert problems("nvidia.com/gpu.family") == []
 
 
 def test_containerd_in_two_places_is_refused():

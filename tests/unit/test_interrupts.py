@@ -9,7 +9,9 @@ RUN = """
 import pyinfra_cli
 import atexit, gevent, signal, threading, time, weakref
 from functools import partial
-from mlrack import cli, interrupts, stages
+from mlrack import cli
+from mlrack.deploy import loading
+from mlrack.run import interrupts
 from mlrack.verify.suite import Suite
 from unittest.mock import Mock
 
@@ -26,7 +28,7 @@ except KeyboardInterrupt:
 print("went on")
 """
 HANDLERS = {
-    "deploy": "stages.exit_on_signals()",
+    "deploy": "loading.exit_on_signals()",
     "verify": "Suite(Mock()).catch_signals()",
     "doctor": "cli.main.get_command(None, 'doctor')",
 }

@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from mlrack.errors import MlrackError
-from mlrack.patches import apply_patches
+from mlrack.stack.patches import apply_patches
 
 MOUNTS = [{"name": "data", "mountPath": "/a"}, {"name": "data", "mountPath": "/b"}]
 MAIN = {
@@ -119,13 +119,15 @@ def test_a_file_may_hold_several_patches_as_windows_saves_them(tmp_path):
         ({"kind": "Pod", "metadata": "manager"}, "does not say which object"),
         ({"target": {"kind": "Pod"}, "patch": "hunter2"}, "a list of operations"),
         ({"target": {"kind": "Pod", "nam": "a"}, "operations": []}, "invalid target"),
-        (operations({"op": "replace", "path": "/spce", "value": "hunter2"}), "mean spec?"),
-        (operations({"op": "add", "path": "/spec/containers/3", "value": 1}), "no '3'"),
-        (operations({"op": "test", "path": "/kind", "value": "hunter2"}), "test of /kind fails"),
-        (operations({"op": "add", "path": "/a"}), "has no `value`"),
-        (operations({"op": "remove", "path": "spec"}), "must start with /"),
+        (operations({"op": "replace", "path": "/spce", "value": "hunter2"}), "(replace /spce)"),
+        (operations({"op": "add", "path": "/spec/containers/3", "value": 1}), "no such place"),
+        (operations({"op": "test", "path": "/kind", "value": "hunter2"}), "/kind) fails"),
+        (operations({"op": "add", "path": "/a"}), "operation 1 (add /a) is not valid"),
+        (operations({"op": "remove", "path": "spec"}), "starts with /"),
+        (operations({"op": "add", "path": "/kind/a/b", "value": "hunter2"}), "no such place"),
+        (operations({"op": "move", "from": "/a", "path": "/b"}), "(move /a /b)"),
         (operations({"op": "remove", "path": "/metadata"}), "without apiVersion, kind or name"),
-        (operations("hunter2"), "`op` is missing"),
+        (operations("hunter2"), "is not valid"),
         ("absent.yaml", "Cannot read absent.yaml"),
     ],
 )

@@ -6,7 +6,7 @@ from mlrack import pins
 from mlrack.access import connect, match_nodes
 from mlrack.errors import MlrackError, Problem
 from mlrack.facts import HostFacts
-from mlrack.preflight import KUBERNETES, table, version_problems
+from mlrack.preflight.cluster import KUBERNETES, table, version_problems
 from mlrack.settings import load_settings
 from mlrack.site import Machine
 
@@ -96,11 +96,15 @@ def test_the_table_puts_errors_first_and_folds_like_hosts():
     ]
 
     assert table(problems, width=75).splitlines() == [
-        "         WHERE                     PROBLEM AND REMEDY",
-        "error    gpu-1, gpu-2              Secure Boot is on, so the kernel will",
-        "                                   refuse it.",
-        "                                   -> Turn it off.",
-        "warning  ValidatingWebhookConfiguration/policy",
-        "                                   It is [red]dead[/red].",
-        "                                   -> Mend it.",
+        "         WHERE                                  PROBLEM AND REMEDY",
+        "error    gpu-1, gpu-2                           Secure Boot is on, so the kernel will",
+        "                                                refuse it.",
+        "                                                -> Turn it off.",
+        "warning  ValidatingWebhookConfiguration/policy  It is [red]dead[/red].",
+        "                                                -> Mend it.",
     ]
+
+
+def test_the_table_keeps_a_long_path_whole():
+    path = "/etc/crio" * 20
+    assert path in table([Problem("gpu-1", f"Cannot read {path} today.", "")], width=60)

@@ -1,7 +1,6 @@
 """Retries, against a loopback server that answers as a struggling API server would."""
 
 import json
-import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -29,7 +28,7 @@ def server():
 
     httpd = HTTPServer(("127.0.0.1", 0), Handler)
     address = f"http://127.0.0.1:{httpd.server_port}"
-    httpd.transport = Transport(Credentials(address, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), dict))
+    httpd.transport = Transport(Credentials(address))
     threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
     yield httpd
     httpd.shutdown()

@@ -3,7 +3,7 @@ import socket
 import pytest
 from paramiko import SSHException, Transport
 
-import mlrack.tunnel  # noqa: F401  It sets up paramiko's log.
+import mlrack.access.tunnel  # noqa: F401  It sets up paramiko's log.
 
 
 def test_a_handshake_that_is_cut_short_is_raised_and_not_also_logged(caplog):

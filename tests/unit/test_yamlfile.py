@@ -15,13 +15,13 @@ DATA = {"name": "café", "script": "one\ntwo\n", "ports": [80, 443]}
 @pytest.mark.parametrize(
     "content",
     [
-        *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16")),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         f"---\n# Nothing.\n---\n\ufeff{CLEAN}---\n...\n".encode(),
         f"# Größe, 大小 🙂\n{CLEAN}".encode(),
-        "# Größe\n".encode("cp1252") + CLEAN.encode(),
     ],
 )
 def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
@@ -68,14 +68,18 @@ def test_scalars_are_plain_json(text, value):
         ("a:\n\xa0\xa0b: hunter2\n".encode(), "line 2: a no-break space"),
         ("a:\xa0hunter2\nb: 1\n".encode(), "line 1: a no-break space"),
         (b"```yaml\na: hunter2\n```\n", "line 1: a Markdown fence"),
-        (b"a: 1\nb: *hunter2\n", "line 2: an alias"),
-        (b"a: &a [*a]\n", "line 1: an alias"),
+        (b"a: 1\nb: *hunter2\n", "line 2: not valid YAML: found undefined alias"),
+        (b"a: &a [*a]\n", "line 1: nested past"),
+        (b"a: &a {<<: *a}\n", "line 1: nested past"),
+        (b"a: &hunter2 1\nb: &hunter2 2\n", "duplicate anchor"),
         (b"a: !hunter2\n", "line 1: a YAML tag"),
         (b"a: !!python/object/apply:os.getcwd []\n", "line 1: a YAML tag"),
         (b"a: {{ hunter2 }}\n", "line 1: a key that is not text"),
         (b"a: {<<: hunter2}\n", "line 1: << merges only mappings"),
         (b"a: 1\nb: hunter2\x00\n", "line 2: a control character"),
-        (b"a: 1\nb: hunter2\xe9\n", "line 2: the text is not UTF-8"),
+        (b"a: 1\nb: hunter2\xe9\n", "line 2: a control character, or text that is not UTF-8"),
+        ("a: hunter2\n".encode("utf-16-le"), "line 1: a control character, or text that is not"),
+        (b"- " * 200_000, "limit of 100 levels"),
         (b"a: " + b"[" * 200_000, "limit of 100 levels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -102,6 +106,13 @@ def test_an_alias_bomb_is_refused(first, step, message):
     lines = [f"k{n}: &k{n} {step.replace('*', f'*k{n - 1} ')}" for n in range(1, 40)]
     with pytest.raises(MlrackError, match=message):
         parse_documents("\n".join([f"k0: &k0 {first}", *lines]), "a")
+
+
+def test_nesting_is_read_up_to_the_limit():
+    text = "[" * 100 + "1" + "]" * 100
+    assert parse_documents(text, "a") == [json.loads(text)]
+    with pytest.raises(MlrackError, match="100 levels"):
+        parse_documents("[" * 101 + "]" * 101, "a")
 
 
 def test_a_file_past_the_size_limit_is_refused(tmp_path):

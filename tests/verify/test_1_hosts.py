@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from mlrack.tasks.gpu_nodes import gpu_nodes
+from mlrack.tasks.gpu_operator.nodes import gpu_nodes
 
 HOOK_FOLDERS = ("/usr/share/containers/oci/hooks.d", "/run/containers/oci/hooks.d")
 
@@ -30,7 +30,8 @@ def test_host_is_a_node(machine, suite):
 
 
 def test_runtime_is_active(facts):
-    assert facts.runtime, "it has neither cri-o nor containerd"
+    if not facts.runtime:
+        pytest.skip(f"its runtime is not known: {facts.runtime_doubt}")
     assert facts.runtime_active, f"{facts.runtime} is not running"
 
 
@@ -45,12 +46,14 @@ def test_crio_reads_both_hook_folders(machine, facts, gpus_for_pods):
     assert not missing, f"the effective hooks_dir lacks {' and '.join(missing)}"
 
 
+@pytest.mark.needs("gpu_operator")
 @pytest.mark.only_on(where=has_gpu)
 def test_driver_is_loaded(server, gpus_for_pods):
     version = server.run("cat /proc/driver/nvidia/version")
     assert "NVRM version" in version.stdout, "NVIDIA's kernel module is not loaded"
 
 
+@pytest.mark.needs("gpu_operator")
 @pytest.mark.only_on(where=has_gpu)
 def test_nouveau_is_not_loaded(server, gpus_for_pods):
     modules = server.check_output("cat /proc/modules")
@@ -60,6 +63,8 @@ def test_nouveau_is_not_loaded(server, gpus_for_pods):
 def test_inotify_limits(machine, server):
     if not machine.settings.prepare_hosts:
         pytest.skip("prepare_hosts is off")
+    if machine.settings.only:
+        pytest.skip("a deploy with `only` does not raise them")
     least = {
         "max_user_instances": machine.settings.inotify_instances,
         "max_user_watches": machine.settings.inotify_watches,

@@ -2,24 +2,17 @@
 
 import pytest
 
-from mlrack.gpus import gpu_resources
+from mlrack.component import Gates
 from mlrack.kube import serving
-from mlrack.kube.gates import ConditionTrue, FieldIs, Served, WorkloadReady
-from mlrack.kube.objects import (
-    WEBHOOK_CONFIGURATIONS,
-    WORKLOADS,
-    Ref,
-    annotations,
-    condition,
-    dig,
-    is_true,
-    select,
-)
+from mlrack.kube.amounts import quotas
+from mlrack.kube.gates import ConditionTrue, FieldIs, Probe, Served, WorkloadReady
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS, WORKLOADS
+from mlrack.kube.objects import Ref, annotations, condition, dig, is_true, select
 from mlrack.kube.wait import first_pending
-from mlrack.tasks.gpu_nodes import MIG_CONFIG, MIG_OFF
-from mlrack.tasks.gpu_sharing import entry_for
+from mlrack.tasks.gpu_operator.devices import gpu_resources
+from mlrack.tasks.gpu_operator.keys import MIG_CONFIG, MIG_OFF
+from mlrack.tasks.gpu_operator.sharing import entry_for
 from mlrack.verify.pipelines import RUNNER
-from mlrack.verify.room import quotas
 
 
 def assert_hold(cluster, *gates):
@@ -67,13 +60,15 @@ def test_controllers_are_ready(cluster, part):
 
 
 @pytest.mark.only_on(where=webhooks)
-def test_webhooks_answer(site, cluster, part):
+def test_webhooks_answer(cluster, part):
     for obj in webhooks(part):
         assert cluster.read(Ref.of(obj)), f"{Ref.of(obj)} does not exist"
-    gates = serving.gates_for(part.controllers)
+    waits = [entry for entry in part.entries if isinstance(entry, Gates)]
+    gates = [gate for entry in waits for gate in part.gates(entry)]
+    probes = [gate for gate in gates if isinstance(gate, Probe)]
     certificates = [gate for gate in gates if isinstance(gate, serving.Certified)]
     services = ConditionTrue(select(part.controllers, "APIService"), "Available")
-    assert_hold(cluster, *certificates, *part.component.gates(site), services)
+    assert_hold(cluster, *certificates, *probes, services)
 
 
 @pytest.mark.needs("kueue")
@@ -134,9 +129,9 @@ def test_gpus_are_allocatable(site, gpu_node):
     assert offered == expected, f"the node offers {offered} GPUs, and should offer {expected}"
 
 
-def test_default_storage_class(site, cluster):
-    if not (site.enabled("local_path") or site.enabled("pipelines")):
-        pytest.skip("nothing that is switched on needs one")
+def test_default_storage_class(suite, cluster):
+    if not (suite.covers("local_path") or suite.covers("pipelines")):
+        pytest.skip("none of the chosen components needs one")
     defaults = [
         found["metadata"]["name"]
         for found in cluster.list("storage.k8s.io/v1", "StorageClass")

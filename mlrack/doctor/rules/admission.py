@@ -4,14 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from mlrack.doctor.endpoints import is_served
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.layout import HOMES, controller, platform_namespaces
+from mlrack.doctor.layout import controller, is_served, platform_namespaces
 from mlrack.doctor.refusals import refusals
-from mlrack.doctor.scene import KINDS, Scene, namespace_of, subject
-from mlrack.kube.objects import WEBHOOK_CONFIGURATIONS, Obj, condition, dig, is_true
+from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
+from mlrack.kube.certificates import certificate_fault
+from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, condition, dig, is_true, labels, namespace_of, selects
 from mlrack.kube.parallel import each
+from mlrack.kube.serving import mounted_secrets
 from mlrack.kube.transport import ApiError
+from mlrack.tasks.kueue import main as kueue
 
 _OUR_GROUPS = {"*", *(api.rstrip("/") for api, _ in KINDS.values())}
 _VOLCANO_SECRET = "volcano-admission-secret"
@@ -31,48 +34,81 @@ def webhook_in(message: str) -> str:
     return f"webhook {found[1]}" if found else ""
 
 
-def _hooks(scene: Scene) -> Iterator[tuple[Obj, Obj]]:
+def _hooks(cluster: ClusterSnapshot) -> Iterator[tuple[Obj, Obj]]:
     for kind in sorted(WEBHOOK_CONFIGURATIONS):
-        for configuration in scene.all(kind):
+        for configuration in cluster.all(kind):
             yield from ((configuration, hook) for hook in configuration.get("webhooks") or [])
 
 
 @rule("volcano-secret-missing", "volcano")
-def volcano_secret_missing(scene: Scene) -> Iterator[Finding]:
-    admission = controller(scene, "volcano-admission")
-    if admission and not scene.find("Secret", _VOLCANO_SECRET, namespace_of(admission)):
+def volcano_secret_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    admission = controller(cluster, "volcano-admission")
+    if admission and not cluster.find("Secret", _VOLCANO_SECRET, namespace_of(admission)):
         home = namespace_of(admission)
         yield Finding(
             f"Secret/{home}/{_VOLCANO_SECRET}",
             "Volcano's webhook has no certificate, so its pod cannot start.",
             ["the Secret does not exist"],
             "A deploy runs the Job volcano-admission-init again, which makes it.",
-            scene.deploy(),
+            cluster.deploy(),
             breaks=[f"pods of {subject(admission)}", f"controllers in {home}"],
             needs=[f"pods of Job/{home}/volcano-admission-init"],
         )
 
 
+@rule("certificate-unusable")
+def certificate_unusable(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    """A pod that has read its certificate serves on, so this may show only at its next start."""
+    for deployment in cluster.all("Deployment"):
+        home = namespace_of(deployment)
+        if not cluster.enabled(labels(deployment).get(COMPONENT, "")):
+            continue
+        for name in mounted_secrets(deployment):
+            secret = cluster.get("Secret", name, home)
+            if not secret or not (fault := certificate_fault(secret)):
+                continue
+            services = (each for each in cluster.all("Service") if selects(each, deployment))
+            names = {(home, service["metadata"]["name"]) for service in services}
+            calls = ((h["name"], h["clientConfig"].get("service", {})) for _, h in _hooks(cluster))
+            hooks = [hook for hook, to in calls if (to.get("namespace"), to.get("name")) in names]
+            renewed = "cert.pem" not in secret["data"]  # Pipelines' cache has a deployer for it.
+            restart = ("-n", home, "rollout", "restart", "deployment", "cache-deployer-deployment")
+            yield Finding(
+                subject(secret),
+                f"{subject(deployment)} cannot serve with the certificate in it.",
+                [fault],
+                "A deploy has it made anew, unless it is one that you provide."
+                if renewed
+                else "Delete the Secret, and restart its deployer. Then restart this Deployment.",
+                cluster.deploy() if renewed else cluster.kubectl(*restart),
+                breaks=[
+                    f"pods of {subject(deployment)}",
+                    *(f"webhook {hook}" for hook in hooks),
+                ],
+            )
+
+
 @rule("webhook-no-backend")
-def webhook_no_backend(scene: Scene) -> Iterator[Finding]:
+def webhook_no_backend(cluster: ClusterSnapshot) -> Iterator[Finding]:
     dead: dict[tuple[str, str], list[tuple[Obj, Obj]]] = defaultdict(list)
-    for configuration, hook in _hooks(scene):
+    for configuration, hook in _hooks(cluster):
         service = dig(hook, "clientConfig", "service")
         groups = {group for found in hook.get("rules") or [] for group in found["apiGroups"]}
         in_the_way = service and hook["failurePolicy"] == "Fail" and groups & _OUR_GROUPS
-        if in_the_way and not is_served(scene, service["namespace"], service["name"]):
+        if in_the_way and not is_served(cluster, service["namespace"], service["name"]):
             dead[service["namespace"], service["name"]].append((configuration, hook))
     for (namespace, name), pairs in dead.items():
         configuration, service = pairs[0][0], f"Service/{namespace}/{name}"
-        exists = scene.find("Service", name, namespace)
+        exists = cluster.find("Service", name, namespace)
         refused = sorted({r for _, hook in pairs for on in hook["rules"] for r in on["resources"]})
-        if namespace in platform_namespaces(scene):
-            remedy, command = "A deploy brings it back.", scene.deploy()
+        if namespace in platform_namespaces(cluster):
+            remedy, command = "A deploy brings it back.", cluster.deploy()
         elif exists:
-            remedy, command = "Bring its pods back.", scene.kubectl("-n", namespace, "get", "pods")
+            remedy = "Bring its pods back."
+            command = cluster.kubectl("-n", namespace, "get", "pods")
         else:
             remedy = "If its software was removed, remove the webhook too."
-            command = scene.kubectl("delete", on=configuration)
+            command = cluster.kubectl("delete", on=configuration)
         yield Finding(
             subject(configuration),
             f"A webhook that fails closed has no backend, so writes are refused: "
@@ -88,55 +124,56 @@ def webhook_no_backend(scene: Scene) -> Iterator[Finding]:
         )
 
 
-def _failed_probes(scene: Scene) -> list[tuple[str, str]]:
+def _failed_probes(cluster: ClusterSnapshot) -> list[tuple[str, str]]:
     """Component and message, of each dry run that a webhook did not answer."""
 
     def probe(entry: tuple[str, str, Obj]) -> tuple[str, str]:
         component, kind, spec = entry
-        resource = scene.client.resource(*KINDS[kind])
-        if not resource or not scene.enabled(component):
+        resource = cluster.client.resource(*KINDS[kind])
+        if not resource or not cluster.enabled(component):
             return component, ""
         where = {"namespace": "default"} if resource.namespaced else {}
         metadata = {"name": "mlrack-probe", **where}
         obj = {"apiVersion": resource.api_version, "kind": kind, "metadata": metadata, "spec": spec}
         try:
-            scene.client.create(obj, dry_run=True)
+            cluster.client.create(obj, dry_run=True)
         except ApiError as error:
             if error.status == 403 and "cannot create resource" in error.message:
-                scene.could_not_check(error.cause)
+                cluster.could_not_check(error.cause)
             return component, error.message if error.webhook_down else ""
         return component, ""
 
-    return scene.once("probes", lambda: [pair for pair in each(probe, _PROBES) if pair[1]])
+    return cluster.once("probes", lambda: [pair for pair in each(probe, _PROBES) if pair[1]])
 
 
-def _backend(scene: Scene, message: str) -> tuple[str, str]:
+def _backend(cluster: ClusterSnapshot, message: str) -> tuple[str, str]:
     """By the address where there is one: Kueue and JobSet give their webhooks the same names."""
     if called := re.search(r"https://([\w-]+)\.([\w-]+)\.svc", message):
         return called[2], called[1]
-    for _, hook in _hooks(scene):
+    for _, hook in _hooks(cluster):
         service = dig(hook, "clientConfig", "service")
         if service and f"webhook {hook['name']}" == webhook_in(message):
             return service["namespace"], service["name"]
     return "", ""
 
 
-def _probe_finding(scene: Scene, component: str, message: str, cause: str, remedy: str) -> Finding:
-    namespace, name = _backend(scene, message)
-    siblings = [
-        f"webhook {hook['name']}"
-        for _, hook in _hooks(scene)
-        if name and dig(hook, "clientConfig", "service", "name") == name
-    ]
+def _probe_finding(
+    cluster: ClusterSnapshot, component: str, message: str, cause: str, remedy: str
+) -> Finding:
+    namespace, name = _backend(cluster, message)
+    called = ((hook, dig(hook, "clientConfig", "service", "name")) for _, hook in _hooks(cluster))
+    siblings = [f"webhook {hook['name']}" for hook, service in called if name and service == name]
     certificate = _is_certificate(message)
     return Finding(
-        f"Service/{namespace}/{name}" if name else HOMES[component].title,
+        f"Service/{namespace}/{name}" if name else cluster.components[component].title,
         cause,
         [message],
         remedy,
-        scene.deploy()
+        cluster.deploy()
         if certificate
-        else scene.kubectl("-n", namespace or HOMES[component].namespace, "get", "pods,netpol"),
+        else cluster.kubectl(
+            "-n", namespace or cluster.locations[component].namespace, "get", "pods,netpol"
+        ),
         breaks=[webhook_in(message), *siblings],
         needs=[webhook_in(message), *([] if certificate else ["the API server's network"])],
     )
@@ -147,17 +184,17 @@ def _is_certificate(message: str) -> bool:
 
 
 @rule("webhook-certificate")
-def webhook_certificate(scene: Scene) -> Iterator[Finding]:
-    for component, message in _failed_probes(scene):
+def webhook_certificate(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for component, message in _failed_probes(cluster):
         if _is_certificate(message):
             cause = "The webhook's certificate does not fit the CA bundle that the API server has."
             remedy = "A deploy restarts the controller, which writes the bundle again."
-            yield _probe_finding(scene, component, message, cause, remedy)
+            yield _probe_finding(cluster, component, message, cause, remedy)
 
 
 @rule("webhook-unreachable")
-def webhook_unreachable(scene: Scene) -> Iterator[Finding]:
-    for component, message in _failed_probes(scene):
+def webhook_unreachable(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for component, message in _failed_probes(cluster):
         if re.search("deadline exceeded|Timeout exceeded|i/o timeout", message):
             cause = "The API server's calls to the webhook time out."
             remedy = "Look for a NetworkPolicy, firewall or proxy between control plane and pods."
@@ -166,14 +203,14 @@ def webhook_unreachable(scene: Scene) -> Iterator[Finding]:
             remedy = "That is normal just after its pod starts. If it lasts, read the pod's log."
         else:
             continue
-        yield _probe_finding(scene, component, message, cause, remedy)
+        yield _probe_finding(cluster, component, message, cause, remedy)
 
 
 @rule("conversion-failing", "kueue")
-def conversion_failing(scene: Scene) -> Iterator[Finding]:
-    for kind in HOMES["kueue"].kinds:
+def conversion_failing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for kind in kueue.LOCATION.kinds:
         try:
-            scene.all(kind)
+            cluster.all(kind)
         except ApiError as error:
             if error.webhook_down:
                 yield Finding(
@@ -181,23 +218,23 @@ def conversion_failing(scene: Scene) -> Iterator[Finding]:
                     "They are stored in an older API version, and Kueue does not convert them.",
                     [error.message],
                     "A deploy brings Kueue's webhook back.",
-                    scene.deploy(),
+                    cluster.deploy(),
                     needs=["kueue", "Service/kueue-system/kueue-webhook-service"],
                 )
 
 
 @rule("api-service-down")
-def api_service_down(scene: Scene) -> Iterator[Finding]:
-    for api in scene.all("APIService"):
+def api_service_down(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for api in cluster.all("APIService"):
         if (service := dig(api, "spec", "service")) and not is_true(api, "Available"):
             namespace, name = service["namespace"], service["name"]
-            gone = not scene.find("Service", name, namespace)
+            gone = not cluster.find("Service", name, namespace)
             yield Finding(
                 subject(api),
                 "An API is registered but not served, so no namespace can finish being deleted.",
                 [condition(api, "Available").get("message", "it is not Available")],
                 "Remove it, if its software is gone." if gone else "Bring its pods back.",
-                scene.kubectl("delete" if gone else "describe", on=api),
+                cluster.kubectl("delete" if gone else "describe", on=api),
                 breaks=["discovery"],
                 needs=[
                     *(f"Service/{namespace}/{name}", f"controllers in {namespace}"),
@@ -207,23 +244,25 @@ def api_service_down(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("pod-security")
-def pod_security(scene: Scene) -> Iterator[Finding]:
-    for refusal in refusals(scene):
+def pod_security(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for refusal in refusals(cluster):
         if "violates PodSecurity" in refusal.message:
             namespace = namespace_of(refusal.obj)
-            ours = namespace in platform_namespaces(scene)
+            ours = namespace in platform_namespaces(cluster)
             yield refusal.finding(
                 f"Pod security in {namespace} refuses its pods.",
                 "A deploy restores the namespace's label."
                 if ours
                 else "Drop what the policy bans.",
-                scene.deploy() if ours else scene.kubectl("get", "ns", namespace, "--show-labels"),
+                cluster.deploy()
+                if ours
+                else cluster.kubectl("get", "ns", namespace, "--show-labels"),
             )
 
 
 @rule("quota-refused")
-def quota_refused(scene: Scene) -> Iterator[Finding]:
-    for refusal in refusals(scene):
+def quota_refused(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for refusal in refusals(cluster):
         if found := re.search(r"(exceeded|failed) quota: ([^\s,:]+)", refusal.message):
             namespace, over = namespace_of(refusal.obj), found[1] == "exceeded"
             yield refusal.finding(
@@ -233,18 +272,18 @@ def quota_refused(scene: Scene) -> Iterator[Finding]:
                 "Ask for less, end another job, or raise the team's quota."
                 if over
                 else "Give every container the requests and limits that the message names.",
-                scene.kubectl("-n", namespace, "describe", "resourcequota", found[2]),
+                cluster.kubectl("-n", namespace, "describe", "resourcequota", found[2]),
             )
 
 
 @rule("pods-refused")
-def pods_refused(scene: Scene) -> Iterator[Finding]:
-    for refusal in refusals(scene):
+def pods_refused(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for refusal in refusals(cluster):
         # With its RuntimeClass back, the controller's next try will pass.
         if not re.search(r'RuntimeClass "[^"]+" not found', refusal.message):
             yield refusal.finding(
                 "The API server refuses its pods.",
                 "Correct what the message names.",
-                scene.kubectl("describe", on=refusal.obj),
+                cluster.kubectl("describe", on=refusal.obj),
                 needs=filter(None, (refusal.subject, webhook_in(refusal.message))),
             )

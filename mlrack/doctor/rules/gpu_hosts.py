@@ -1,25 +1,23 @@
 """Why a host cannot give its GPUs to the GPU Operator."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from mlrack.doctor.cases import cases
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.layout import DRIVER, TOOLKIT, VALIDATOR, gpu_policy, operand
+from mlrack.doctor.layout import gpu_policy
 from mlrack.doctor.rules.hosts import surveyed
-from mlrack.doctor.scene import Scene
+from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.doctor.troubled_pods import troubled_pods
+from mlrack.facts import HostFacts
 from mlrack.kube.objects import dig, is_true, labels
-
-if TYPE_CHECKING:
-    from mlrack.facts import HostFacts
+from mlrack.tasks.gpu_operator.operands import DRIVER, TOOLKIT, VALIDATOR, operand
 
 _DRIVER_LABEL = "nvidia.com/gpu.deploy.driver"
 _HOOKS = "/usr/share/containers/oci/hooks.d"
 _OLD_HOOKS = "/run/containers/oci/hooks.d"
 
 
-def _gpu_hosts(scene: Scene) -> Iterator[tuple[str, "HostFacts"]]:
-    return ((node, facts) for node, facts, _ in surveyed(scene) if facts.gpus)
+def _gpu_hosts(cluster: ClusterSnapshot) -> Iterator[tuple[str, HostFacts]]:
+    return ((node, facts) for node, facts, _ in surveyed(cluster) if facts.gpus)
 
 
 def _finding(node: str, cause: str, evidence: str, remedy: str, command: str) -> Finding:
@@ -27,26 +25,27 @@ def _finding(node: str, cause: str, evidence: str, remedy: str, command: str) ->
     return Finding(node, cause, [evidence], remedy, command, [f"GPU host {node}"], needs)
 
 
-def _troubled(scene: Scene, app: str, node: str) -> bool:
-    return any(c.node == node and c.ending and operand(c.pod) == app for c in cases(scene))
+def _troubled(cluster: ClusterSnapshot, app: str, node: str) -> bool:
+    here = (troubled for troubled in troubled_pods(cluster) if troubled.node == node)
+    return any(troubled.ending and operand(troubled.pod) == app for troubled in here)
 
 
 @rule("gpu-not-on-bus", "gpu_operator")
-def gpu_not_on_bus(scene: Scene) -> Iterator[Finding]:
-    for node, facts, machine in surveyed(scene):
+def gpu_not_on_bus(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts, machine in surveyed(cluster):
         if facts.gpus == () and "gpu_nodes" in machine.groups:
             yield _finding(
                 node,
                 "It is in `gpu_nodes`, but no NVIDIA GPU is on its PCI bus.",
                 "no display or 3D controller has the vendor 10de",
                 "Check the card and its power, or move the host to `workers`.",
-                scene.ssh(node, "lspci", "-d", "10de:"),
+                cluster.ssh(node, "lspci", "-d", "10de:"),
             )
 
 
 @rule("nouveau", "gpu_operator")
-def nouveau(scene: Scene) -> Iterator[Finding]:
-    for node, facts in _gpu_hosts(scene):
+def nouveau(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts in _gpu_hosts(cluster):
         if facts.nouveau_loaded:
             blocked = facts.nouveau_blacklisted
             yield _finding(
@@ -56,45 +55,45 @@ def nouveau(scene: Scene) -> Iterator[Finding]:
                 "Reboot the host, or deploy with allow_reboot."
                 if blocked
                 else "A deploy blacklists it. Then the host must reboot (allow_reboot).",
-                scene.deploy(),
+                cluster.deploy(),
             )
 
 
 @rule("secure-boot", "gpu_operator")
-def secure_boot(scene: Scene) -> Iterator[Finding]:
-    for node, facts in _gpu_hosts(scene):
+def secure_boot(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts in _gpu_hosts(cluster):
         signed_only = facts.secure_boot or facts.signed_modules_only
-        precompiled = dig(gpu_policy(scene), "spec", "driver", "usePrecompiled")
+        precompiled = dig(gpu_policy(cluster), "spec", "driver", "usePrecompiled")
         if signed_only and facts.driver == "none" and not precompiled:
             yield _finding(
                 node,
                 "The kernel refuses the unsigned driver that the operator builds.",
                 "Secure Boot is on" if facts.secure_boot else "the kernel is locked down",
                 "Install your distribution's signed driver, or turn Secure Boot off.",
-                scene.ssh(node, "mokutil", "--sb-state"),
+                cluster.ssh(node, "mokutil", "--sb-state"),
             )
 
 
 @rule("host-driver", "gpu_operator")
-def host_driver(scene: Scene) -> Iterator[Finding]:
-    for node, facts in _gpu_hosts(scene):
-        said = labels(scene.find("Node", node)).get(_DRIVER_LABEL)
-        off = dig(gpu_policy(scene), "spec", "driver", "enabled") is False
+def host_driver(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts in _gpu_hosts(cluster):
+        said = labels(cluster.find("Node", node)).get(_DRIVER_LABEL)
+        off = dig(gpu_policy(cluster), "spec", "driver", "enabled") is False
         if facts.driver == "host" and not facts.driver_version:
             yield _finding(
                 node,
                 "The host's own NVIDIA driver is not loaded, so nvidia-smi fails there.",
                 f"it is installed, but kernel {facts.kernel} has not loaded the module",
                 "After a kernel update, rebuild or reinstall the driver, and reboot.",
-                scene.ssh(node, "sudo", "modprobe", "nvidia"),
+                cluster.ssh(node, "sudo", "modprobe", "nvidia"),
             )
-        elif facts.driver == "host" and _troubled(scene, DRIVER, node):
+        elif facts.driver == "host" and _troubled(cluster, DRIVER, node):
             yield _finding(
                 node,
                 "The operator's driver fights the host's own.",
                 f"the host has driver {facts.driver_version}, and the driver pod crashes",
                 'Deploy with gpu_driver = "auto", or remove the host\'s driver and reboot.',
-                scene.deploy(),
+                cluster.deploy(),
             )
         elif facts.driver == "none" and (off or said in ("pre-installed", "false")):
             yield _finding(
@@ -102,21 +101,21 @@ def host_driver(scene: Scene) -> Iterator[Finding]:
                 "The operator counts on the host's NVIDIA driver, and the host has none.",
                 "driver.enabled is false" if off else f"the node has {_DRIVER_LABEL}={said}",
                 'Install one on the host, or leave it to the operator (gpu_driver = "auto").',
-                scene.deploy()
+                cluster.deploy()
                 if off
-                else scene.kubectl("label", "node", node, f"{_DRIVER_LABEL}-"),
+                else cluster.kubectl("label", "node", node, f"{_DRIVER_LABEL}-"),
             )
 
 
 @rule("crio-hooks-dir", "gpu_operator")
-def crio_hooks_dir(scene: Scene) -> Iterator[Finding]:
-    policy = gpu_policy(scene)
+def crio_hooks_dir(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    policy = gpu_policy(cluster)
     hook_mode = bool(policy) and not dig(policy, "spec", "cdi", "enabled")
-    for node, facts in _gpu_hosts(scene):
+    for node, facts in _gpu_hosts(cluster):
         if not facts.crio:
             continue
         # Which folder an operator uses depends on its version. A failing validator suspects both.
-        failing = _troubled(scene, VALIDATOR, node)
+        failing = _troubled(cluster, VALIDATOR, node)
         wanted = (_HOOKS, _OLD_HOOKS) if failing else (_HOOKS,) if hook_mode else ()
         if missing := [folder for folder in wanted if folder not in facts.crio.hooks_dir]:
             yield _finding(
@@ -126,19 +125,16 @@ def crio_hooks_dir(scene: Scene) -> Iterator[Finding]:
                 "Start cri-o without --hooks-dir and CONTAINER_HOOKS_DIR, then deploy."
                 if facts.crio.hooks_dir_forced
                 else "A deploy adds it in a drop-in, and restarts cri-o and the validator.",
-                scene.deploy(),
+                cluster.deploy(),
             )
 
 
 @rule("runtime-handler-wiped", "gpu_operator")
-def runtime_handler_wiped(scene: Scene) -> Iterator[Finding]:
-    cdi = dig(gpu_policy(scene), "spec", "cdi", default={})
-    configured = {
-        pod["spec"].get("nodeName")
-        for pod in scene.all("Pod")
-        if operand(pod) == TOOLKIT and is_true(pod, "Ready")
-    }
-    for node, facts in _gpu_hosts(scene):
+def runtime_handler_wiped(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    cdi = dig(gpu_policy(cluster), "spec", "cdi", default={})
+    toolkits = (pod for pod in cluster.all("Pod") if operand(pod) == TOOLKIT)
+    configured = {pod["spec"].get("nodeName") for pod in toolkits if is_true(pod, "Ready")}
+    for node, facts in _gpu_hosts(cluster):
         runtime = facts.containerd or (facts.crio if cdi.get("enabled") else None)
         unknown = facts.unreadable or (facts.containerd and facts.containerd.errors)
         if not runtime or unknown or cdi.get("nriPluginEnabled") or node not in configured:
@@ -149,5 +145,5 @@ def runtime_handler_wiped(scene: Scene) -> Iterator[Finding]:
                 f"Something rewrote the configuration of {facts.runtime} without `nvidia`.",
                 f"the toolkit's pod is ready, but the runtimes are {list(runtime.runtimes)}",
                 "A deploy restarts that pod, which writes its part again.",
-                scene.deploy(),
+                cluster.deploy(),
             )

@@ -3,30 +3,41 @@
 import re
 from collections.abc import Iterator
 
-from mlrack.doctor.cases import cases, saying
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.layout import DRIVER, PLUGIN, TOOLKIT, VALIDATOR, gpu_policy, operand
-from mlrack.doctor.scene import Scene, name_of, subject
-from mlrack.gpus import gpu_resources
-from mlrack.kube.objects import Obj, condition, containers, dig, labels
+from mlrack.doctor.layout import gpu_policy
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.troubled_pods import saying, troubled_pods
+from mlrack.kube.objects import Obj, condition, containers, dig, labels, name_of
 from mlrack.kube.pods import pod_trouble
+from mlrack.tasks.gpu_operator.devices import gpu_resources
+from mlrack.tasks.gpu_operator.faults import reconcile_error
+from mlrack.tasks.gpu_operator.keys import NFD_PREFIX, VENDOR_LABELS
+from mlrack.tasks.gpu_operator.operands import (
+    CUDA_TEST,
+    DRIVER,
+    PLUGIN,
+    PLUGIN_STEP,
+    TOOLKIT,
+    VALIDATOR,
+    operand,
+)
+from mlrack.tasks.gpu_operator.support import CDI_SINCE
+from mlrack.tasks.gpu_operator.upgrades import UPGRADE_STATE, stopped_upgrade
 
-_NFD = "feature.node.kubernetes.io/"
-_VENDOR_LABELS = [f"{_NFD}pci-{kind}10de.present" for kind in ("", "0300_", "0302_")]
-_CDI_SINCE = {"containerd": (1, 7), "cri-o": (1, 24)}
+# Upstream's advice can be a dozen lines long, and comes last.
+_VALIDATOR_LOG_LINES = 15
 
 
-def _gpu_nodes(scene: Scene) -> list[Obj]:
-    named = {
-        m.node for m in scene.machines if "gpu_nodes" in m.groups or (m.facts and m.facts.gpus)
-    }
+def _gpu_nodes(cluster: ClusterSnapshot) -> list[Obj]:
+    named = {m.node for m in cluster.machines if "gpu_nodes" in m.groups}
+    named |= {m.node for m in cluster.machines if m.facts and m.facts.gpus}
     return [
         node
-        for node in scene.all("Node")
+        for node in cluster.all("Node")
         if (
             name_of(node) in named
             or labels(node).get("nvidia.com/gpu.present") == "true"
-            or any(key.startswith(f"{_NFD}pci-") and "10de" in key for key in labels(node))
+            or any(key.startswith(f"{NFD_PREFIX}pci-") and "10de" in key for key in labels(node))
             or gpu_resources(node, "capacity")
         )
         and labels(node).get("nvidia.com/gpu.deploy.operands") != "false"
@@ -39,10 +50,10 @@ def _runtime(node: Obj | None) -> str:
 
 
 @rule("nfd-twice", "gpu_operator")
-def nfd_twice(scene: Scene) -> Iterator[Finding]:
+def nfd_twice(cluster: ClusterSnapshot) -> Iterator[Finding]:
     workers = [
         daemon_set
-        for daemon_set in scene.all("DaemonSet")
+        for daemon_set in cluster.all("DaemonSet")
         for container in containers(daemon_set["spec"]["template"]["spec"])
         if "nfd-worker" in " ".join(container.get("command") or [])
     ]
@@ -52,44 +63,58 @@ def nfd_twice(scene: Scene) -> Iterator[Finding]:
             "Two copies of Node Feature Discovery undo each other's labels.",
             [f"{subject(worker)} runs nfd-worker" for worker in workers],
             "A deploy removes the GPU Operator's copy where the cluster has its own.",
-            scene.deploy(),
+            cluster.deploy(),
             breaks=["node labels"],
         )
 
 
 @rule("gpu-label-missing", "gpu_operator")
-def gpu_label_missing(scene: Scene) -> Iterator[Finding]:
-    for node in _gpu_nodes(scene):
-        found = [key for key in labels(node) if key.startswith(_NFD)]
-        if found and not set(_VENDOR_LABELS) & set(found):
+def gpu_label_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node in _gpu_nodes(cluster):
+        found = [key for key in labels(node) if key.startswith(NFD_PREFIX)]
+        if found and not set(VENDOR_LABELS) & set(found):
             yield Finding(
                 name_of(node),
-                f"It lacks the label {_VENDOR_LABELS[0]}, by which the operator finds GPUs.",
+                f"It lacks the label {VENDOR_LABELS[0]}, by which the operator finds GPUs.",
                 [f"its PCI labels: {', '.join(k for k in found if 'pci-' in k) or 'none'}"],
                 "Set Node Feature Discovery's sources.pci.deviceLabelFields to [vendor].",
-                scene.kubectl("get", "--show-labels", on=node),
+                cluster.kubectl("get", "--show-labels", on=node),
                 breaks=[f"GPU labels of {name_of(node)}"],
                 needs=["node labels", f"GPU host {name_of(node)}"],
             )
 
 
 @rule("runtime-too-old-for-cdi", "gpu_operator")
-def runtime_too_old_for_cdi(scene: Scene) -> Iterator[Finding]:
-    for node in _gpu_nodes(scene) if dig(gpu_policy(scene), "spec", "cdi", "enabled") else ():
+def runtime_too_old_for_cdi(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node in _gpu_nodes(cluster) if dig(gpu_policy(cluster), "spec", "cdi", "enabled") else ():
         found = re.match(r"([\w-]+)://v?(\d+)\.(\d+)", _runtime(node))
-        if found and (int(found[2]), int(found[3])) < _CDI_SINCE.get(found[1], ()):
+        if found and (int(found[2]), int(found[3])) < CDI_SINCE.get(found[1], ()):
             yield Finding(
                 name_of(node),
                 "Its container runtime is too old for CDI, by which pods get their GPUs.",
                 [f"it runs {_runtime(node)}, and the ClusterPolicy has cdi.enabled"],
                 'Upgrade the runtime, or deploy with gpu_mode = "hook".',
-                scene.kubectl("get", "nodes", "-o", "wide"),
+                cluster.kubectl("get", "nodes", "-o", "wide"),
                 breaks=[f"GPU host {name_of(node)}"],
             )
 
 
+@rule("gpu-policy-failed", "gpu_operator")
+def gpu_policy_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    if error := reconcile_error(policy := gpu_policy(cluster)):
+        yield Finding(
+            subject(policy),
+            "The operator cannot act on its policy.",
+            [error],
+            "Correct what it names: a setting, gpu_operator_values or a patch.",
+            cluster.logs_of("gpu-operator", "gpu-operator", "--tail=20"),
+            breaks=["GPUs", "GPU policy", "GPU wait"],
+            needs=["gpu_operator"],
+        )
+
+
 @rule("driver-failing", "gpu_operator")
-def driver_failing(scene: Scene) -> Iterator[Finding]:
+def driver_failing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     causes = {
         r"Key was rejected by service|Required key not available": (
             "The kernel refuses the unsigned driver that the operator builds.",
@@ -105,24 +130,33 @@ def driver_failing(scene: Scene) -> Iterator[Finding]:
         ),
     }
     for pattern, (cause, remedy) in causes.items():
-        for case, evidence in saying(scene, pattern, logs=True):
-            if operand(case.pod) == DRIVER:
-                needs = [f"GPU host {case.node}"]
-                yield case.finding(cause, evidence, remedy, case.logs_command(), needs=needs)
+        for troubled, evidence in saying(cluster, pattern, logs=True):
+            if operand(troubled.pod) == DRIVER:
+                needs = [f"GPU host {troubled.node}"]
+                yield troubled.finding(cause, evidence, remedy, troubled.logs_command, needs=needs)
 
 
 @rule("validator-failing", "gpu_operator")
-def validator_failing(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        crashing = case.ending or case.waiting == "CrashLoopBackOff"
-        if operand(case.pod) != VALIDATOR or not crashing:
+def validator_failing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        app = operand(troubled.pod)
+        failing = troubled.ending or troubled.waiting == "CrashLoopBackOff" or troubled.is_retrying
+        # The toolkit's pod validates the driver too, before the validator can start.
+        validates = app in (VALIDATOR, CUDA_TEST) or (
+            app == TOOLKIT and troubled.container.get("name") == "driver-validation"
+        )
+        if not (validates and failing):
             continue
-        node, step = case.node, case.container["name"]
-        evidence = [*case.status, *case.log_tail]
+        node, step = troubled.node, troubled.container["name"]
+        evidence = [*troubled.status, *troubled.log[-_VALIDATOR_LOG_LINES:]]
         remedy = "Check that nvidia-smi works on the host, and read the toolkit pod's log."
-        cause = f"The GPU Operator's {step} fails, so its other pods stay in Init."
-        if _runtime(scene.find("Node", node)).startswith("cri-o") and "driver" not in step:
-            read = (m.facts.crio for m in scene.machines if m.node == node and m.facts)
+        verb = "does not pass" if troubled.is_retrying else "fails"
+        cause = f"The GPU Operator's {step} {verb}, so its other pods stay in Init."
+        if app == CUDA_TEST:
+            cause = "The GPU Operator's CUDA test fails, so its validator never passes."
+            remedy = "On older GPUs and drivers the test is at fault, and a deploy turns it off."
+        elif _runtime(cluster.find("Node", node)).startswith("cri-o") and "driver" not in step:
+            read = (m.facts.crio for m in cluster.machines if m.node == node and m.facts)
             if crio := next(read, None):
                 evidence.append(f"cri-o's hooks_dir is in order: {list(crio.hooks_dir)}")
             else:
@@ -130,27 +164,48 @@ def validator_failing(scene: Scene) -> Iterator[Finding]:
                     "On cri-o the usual cause is a hooks_dir that lacks the folder of NVIDIA's "
                     "hook. A deploy with SSH access to the host corrects it."
                 )
-        needs = [f"GPU host {node}", f"{DRIVER} on {node}", f"{TOOLKIT} on {node}"]
-        yield case.finding(cause, evidence, remedy, case.logs_command(), needs=needs)
+        before = [DRIVER, TOOLKIT, CUDA_TEST, *([PLUGIN] if step == PLUGIN_STEP else [])]
+        needs = [f"GPU host {node}", *(f"{other} on {node}" for other in before if other != app)]
+        command = troubled.logs_command
+        yield troubled.finding(cause, evidence, remedy, command, needs=needs, breaks=["GPU wait"])
+
+
+@rule("driver-upgrade-stopped", "gpu_operator")
+def driver_upgrade_stopped(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    spec = gpu_policy(cluster).get("spec")
+    for node in cluster.all("Node") if spec else ():
+        if stopped := stopped_upgrade(node, spec or {}):
+            name = name_of(node)
+            said = [e for e in cluster.events(node) if "Upgrade" in e.get("reason", "")]
+            yield Finding(
+                name,
+                f"It {stopped.state}.",
+                [f"{UPGRADE_STATE}={labels(node)[UPGRADE_STATE]}"]
+                + [event.get("message", "") for event in said[:2]],
+                stopped.remedy.rstrip(":") + ".",
+                cluster.kubectl("label", *stopped.relabel, on=node),
+                breaks=[f"upgrade of {name}", "GPU wait"],
+                needs=[f"{DRIVER} on {name}"],
+            )
 
 
 @rule("mig-failed", "gpu_operator")
-def mig_failed(scene: Scene) -> Iterator[Finding]:
-    for node in scene.all("Node"):
+def mig_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node in cluster.all("Node"):
         if labels(node).get("nvidia.com/mig.config.state") == "failed":
             yield Finding(
                 name_of(node),
                 "It could not take its MIG layout.",
                 [f"layout {labels(node).get('nvidia.com/mig.config')} has the state failed"],
                 "Check that the layout suits the GPU, and that no job is using it.",
-                scene.kubectl("-n", "gpu-operator", "logs", "-l", "app=nvidia-mig-manager"),
+                cluster.kubectl("-n", "gpu-operator", "logs", "-l", "app=nvidia-mig-manager"),
                 breaks=[f"GPU host {name_of(node)}"],
             )
 
 
 @rule("gpu-policy", "gpu_operator")
-def gpu_policy_idle(scene: Scene) -> Iterator[Finding]:
-    policy = gpu_policy(scene)
+def gpu_policy_idle(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    policy = gpu_policy(cluster)
     if not policy:
         cause, evidence = "There is no ClusterPolicy, so the operator does nothing.", "none listed"
     elif (reason := condition(policy, "Ready").get("reason")) in ("NoGPUNodes", "NFDLabelsMissing"):
@@ -159,29 +214,29 @@ def gpu_policy_idle(scene: Scene) -> Iterator[Finding]:
     elif (
         dig(policy, "status", "state") == "ready"
         and dig(policy, "spec", "devicePlugin", "enabled") is not False
-        and not any(name_of(found).startswith(PLUGIN) for found in scene.all("DaemonSet"))
+        and not any(name_of(found).startswith(PLUGIN) for found in cluster.all("DaemonSet"))
     ):
         cause = "The operator calls itself ready without a device plugin. Its CRD may be stale."
         evidence = f"there is no DaemonSet {PLUGIN}"
     else:
         return
-    names = [name_of(node) for node in _gpu_nodes(scene)]
+    names = [name_of(node) for node in _gpu_nodes(cluster)]
     yield Finding(
         subject(policy) if policy else "ClusterPolicy/cluster-policy",
         cause,
         [evidence],
         "A deploy renews the CRD and the policy. With no GPU, set gpu_operator_enabled = False.",
-        scene.deploy(),
-        breaks=["GPUs", "GPU policy"],
+        cluster.deploy(),
+        breaks=["GPUs", "GPU policy", "GPU wait"],
         needs=["gpu_operator", "node labels", *(f"GPU labels of {name}" for name in names)],
         absence=not policy,
     )
 
 
 @rule("node-without-gpus", "gpu_operator")
-def node_without_gpus(scene: Scene) -> Iterator[Finding]:
-    plugins = {p["spec"].get("nodeName"): p for p in scene.all("Pod") if operand(p) == PLUGIN}
-    for node in _gpu_nodes(scene):
+def node_without_gpus(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    plugins = {p["spec"].get("nodeName"): p for p in cluster.all("Pod") if operand(p) == PLUGIN}
+    for node in _gpu_nodes(cluster):
         name = name_of(node)
         offered, known = gpu_resources(node), gpu_resources(node, "capacity")
         if offered and all(offered.get(key, count) >= count for key, count in known.items()):
@@ -189,11 +244,11 @@ def node_without_gpus(scene: Scene) -> Iterator[Finding]:
         plugin = plugins.get(name)
         if offered:
             cause = "The device plugin has marked some of the node's GPUs as unhealthy."
-            command = scene.ssh(name, "nvidia-smi")
+            command = cluster.ssh(name, "nvidia-smi")
         else:
             cause = "The node offers no nvidia.com/gpu."
             where = ("--field-selector", f"spec.nodeName={name}")
-            command = scene.kubectl("-n", "gpu-operator", "get", "pods", *where)
+            command = cluster.kubectl("-n", "gpu-operator", "get", "pods", *where)
         trouble = pod_trouble(plugin) if plugin else None
         state = trouble.reason if trouble else "it runs" if plugin else "it has no pod there"
         yield Finding(
@@ -202,11 +257,11 @@ def node_without_gpus(scene: Scene) -> Iterator[Finding]:
             [f"allocatable {offered or 'none'}, of {known or 'none'}", f"device plugin: {state}"],
             "Check that nvidia-smi works on the host, then the device plugin's log.",
             command,
-            breaks=[f"GPUs on {name}", "GPUs"],
+            breaks=[f"GPUs on {name}", "GPUs", "GPU wait"],
             needs=[
                 *(subject(node), f"GPU host {name}", f"GPU labels of {name}", "GPU policy"),
                 *(f"{app} on {name}" for app in (DRIVER, TOOLKIT, VALIDATOR, PLUGIN)),
-                "new pods in gpu-operator",
+                *(f"upgrade of {name}", "new pods in gpu-operator"),
                 *(["gpu_operator"] if not plugin else []),
             ],
         )

@@ -4,129 +4,146 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from mlrack.doctor.cases import Case, cases, is_gpu_check, is_recent, saying
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.layout import TOOLKIT, gpus_asked, operand
+from mlrack.doctor.layout import gpus_asked
 from mlrack.doctor.refusals import refusals
-from mlrack.doctor.scene import Scene, subject
-from mlrack.gpus import gpu_resources, has_ended, judge, was_executed
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.troubled_pods import TroubledPod, is_gpu_check, is_recent, saying, troubled_pods
 from mlrack.kube.objects import dig
+from mlrack.kube.pods import has_ended
 from mlrack.kube.quantity import parse_quantity
+from mlrack.tasks.gpu_operator.devices import gpu_resources, judge, was_executed
+from mlrack.tasks.gpu_operator.operands import TOOLKIT, operand
 
 _HOLDERS_SHOWN = 5
 
 
 @rule("runtime-class-missing")
-def runtime_class_missing(scene: Scene) -> Iterator[Finding]:
+def runtime_class_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     def finding(name: str, who: str, evidence: list[str], breaks: list[str]) -> Finding:
         return Finding(
             who,
             f"The RuntimeClass {name} does not exist.",
             evidence,
             "The GPU Operator makes `nvidia`. With CDI, GPU pods need no runtimeClassName.",
-            scene.kubectl("get", "runtimeclass"),
+            cluster.kubectl("get", "runtimeclass"),
             breaks=breaks,
             needs=["gpu_operator"] if name == "nvidia" else [],
         )
 
-    for case in cases(scene):
-        name = case.pod["spec"].get("runtimeClassName")
-        if name and not has_ended(case.pod) and not scene.find("RuntimeClass", name):
-            yield finding(name, subject(case.pod), [*case.status, *case.warnings[:1]], [])
-    for refusal in refusals(scene):
+    for troubled in troubled_pods(cluster):
+        name = troubled.pod["spec"].get("runtimeClassName")
+        if name and not has_ended(troubled.pod) and not cluster.find("RuntimeClass", name):
+            evidence = [*troubled.status, *troubled.warnings[:1]]
+            yield finding(name, subject(troubled.pod), evidence, [])
+    for refusal in refusals(cluster):
         found = re.search(r'RuntimeClass "([^"]+)" not found', refusal.message)
-        if found and not scene.find("RuntimeClass", found[1]):
+        if found and not cluster.find("RuntimeClass", found[1]):
             yield finding(found[1], refusal.subject, [refusal.message], refusal.breaks)
     # The API server refuses a bare pod outright, which leaves no trace but the setting.
-    name = scene.settings.verify_runtime_class
-    if name and not scene.find("RuntimeClass", name):
+    name = cluster.settings.verify_runtime_class
+    if name and not cluster.find("RuntimeClass", name):
         yield finding(name, f"RuntimeClass/{name}", [f"verify_runtime_class is {name}"], [])
 
 
 @rule("runtime-handler-missing")
-def runtime_handler_missing(scene: Scene) -> Iterator[Finding]:
+def runtime_handler_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     pattern = r"no runtime for \S+ is configured|failed to find runtime handler"
-    installing = {case.node for case in cases(scene) if operand(case.pod) == TOOLKIT}
-    for case, evidence in saying(scene, pattern):
+    installing = {each.node for each in troubled_pods(cluster) if operand(each.pod) == TOOLKIT}
+    for troubled, evidence in saying(cluster, pattern):
         # The operator's own pods say so for as long as its toolkit is being installed.
-        early = operand(case.pod) and case.node in installing
-        if case.container or dig(case.pod, "status", "phase") != "Pending" or early:
+        early = operand(troubled.pod) and troubled.node in installing
+        if troubled.container or dig(troubled.pod, "status", "phase") != "Pending" or early:
             continue
-        yield case.finding(
-            f"The container runtime on {case.node} lacks the handler of the RuntimeClass "
-            f"{case.pod['spec'].get('runtimeClassName')}.",
+        yield troubled.finding(
+            f"The container runtime on {troubled.node} lacks the handler of the RuntimeClass "
+            f"{troubled.pod['spec'].get('runtimeClassName')}.",
             evidence,
             "A deploy restores `nvidia`. With CDI, GPU pods need no runtimeClassName.",
-            scene.deploy(),
-            needs=[f"{TOOLKIT} on {case.node}", f"GPU host {case.node}"],
+            cluster.deploy(),
+            needs=[f"{TOOLKIT} on {troubled.node}", f"GPU host {troubled.node}"],
         )
 
 
 @rule("cdi-unresolvable")
-def cdi_unresolvable(scene: Scene) -> Iterator[Finding]:
-    for case, evidence in saying(scene, r"unresolvable CDI devices"):
-        yield case.finding(
-            f"The container runtime on {case.node} finds no CDI description of the GPU.",
+def cdi_unresolvable(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled, evidence in saying(cluster, r"unresolvable CDI devices"):
+        yield troubled.finding(
+            f"The container runtime on {troubled.node} finds no CDI description of the GPU.",
             evidence,
             "The toolkit and device plugin pods write it: restart them on that node. "
             'For a runtime without CDI, set gpu_mode = "hook".',
-            scene.ssh(case.node, "ls", "/var/run/cdi", "/etc/cdi"),
-            needs=[f"GPU host {case.node}", f"GPUs on {case.node}"],
+            cluster.ssh(troubled.node, "ls", "/var/run/cdi", "/etc/cdi"),
+            needs=[f"GPU host {troubled.node}", f"GPUs on {troubled.node}"],
+        )
+
+
+@rule("fabric-manager")
+def fabric_manager(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    pattern = r"system not yet initialized|SYSTEM_?NOT_?READY|cuda\W+error\W+802"
+    for troubled, evidence in saying(cluster, pattern, logs=True):
+        yield troubled.finding(
+            f"CUDA on {troubled.node} waits for Fabric Manager (error 802), which machines with "
+            "NVSwitch need.",
+            evidence,
+            "With the host's driver, install nvidia-fabricmanager of the very same version, and "
+            "start it. The operator's driver starts its own: read that pod's log.",
+            cluster.ssh(troubled.node, "systemctl", "status", "nvidia-fabricmanager"),
+            # The operator's own test fails with it, and has a rule that knows less.
+            breaks=[f"GPU host {troubled.node}"],
         )
 
 
 @rule("cuda-failed")
-def cuda_failed(scene: Scene) -> Iterator[Finding]:
+def cuda_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
     pattern = (
         r"CUDA driver version is insufficient|no CUDA-capable device|no kernel image is available|"
         r"Found no NVIDIA driver|driver on your system is too old|libcuda\.so\S* cannot open|"
         r"Failed to initialize NVML"
     )
-    for case, evidence in saying(scene, pattern, logs=True):
-        if gpus_asked(case.pod["spec"]):
-            yield case.finding(
-                f"CUDA in {case.image} cannot use the GPU on {case.node}.",
+    for troubled, evidence in saying(cluster, pattern, logs=True):
+        if gpus_asked(troubled.pod["spec"]):
+            yield troubled.finding(
+                f"CUDA in {troubled.image} cannot use the GPU on {troubled.node}.",
                 evidence,
                 "Either the driver does not reach the container, or the image's CUDA does not "
                 "suit the driver and the GPU. Compare it with what nvidia-smi says.",
-                scene.ssh(case.node, "nvidia-smi"),
-                needs=[f"GPU host {case.node}", f"GPUs on {case.node}"],
+                cluster.ssh(troubled.node, "nvidia-smi"),
+                needs=[f"GPU host {troubled.node}", f"GPUs on {troubled.node}"],
             )
 
 
 @rule("gpu-check-silent")
-def gpu_check_silent(scene: Scene) -> Iterator[Finding]:
-    for pod in scene.all("Pod"):
+def gpu_check_silent(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for pod in cluster.all("Pod"):
         succeeded = dig(pod, "status", "phase") == "Succeeded"
-        if not (succeeded and is_gpu_check(pod) and was_executed(pod) and is_recent(scene, pod)):
+        if not (succeeded and is_gpu_check(pod) and was_executed(pod) and is_recent(cluster, pod)):
             continue
-        log = scene.log(pod, pod["spec"]["containers"][0]["name"])
+        log = cluster.log(pod, pod["spec"]["containers"][0]["name"])
         if log is not None and (verdict := judge(pod, log))[0] == "failed":
-            yield Case(scene, pod).finding(
+            yield TroubledPod(cluster, pod).finding(
                 "The GPU check exited with 0 without printing `Test PASSED`, so it proves nothing.",
                 [verdict[1], *(f"log: {line}" for line in log.splitlines()[-3:])],
                 "Check that its image (gpu_check_image) is the CUDA sample.",
-                scene.kubectl("logs", on=pod),
+                cluster.kubectl("logs", on=pod),
             )
 
 
-def _waiting_for_gpus(scene: Scene) -> Iterator[tuple[Case, str, int, int]]:
-    """Each such case, the resource, how many it asks for, and the most that one node has."""
+def _waiting_for_gpus(cluster: ClusterSnapshot) -> Iterator[tuple[TroubledPod, str, int, int]]:
+    """Each such pod, the resource, how many it asks for, and the most that one node has."""
     largest: Counter[str] = Counter()
-    for node in scene.all("Node"):
+    for node in cluster.all("Node"):
         largest |= Counter(gpu_resources(node))
-    for case in cases(scene):
-        spec = case.pod["spec"]
-        for resource in dict.fromkeys(gpus_asked(spec)) if case.unschedulable else ():
-            amounts = (
-                dig(c, "resources", "limits", resource, default=0) for c in spec["containers"]
-            )
-            yield case, resource, int(sum(map(parse_quantity, amounts))), largest[resource]
+    for troubled in troubled_pods(cluster):
+        spec = troubled.pod["spec"]
+        for resource in dict.fromkeys(gpus_asked(spec)) if troubled.unschedulable else ():
+            amounts = (dig(c, "resources", "limits", resource) or 0 for c in spec["containers"])
+            yield troubled, resource, int(sum(map(parse_quantity, amounts))), largest[resource]
 
 
 @rule("no-gpu")
-def no_gpu(scene: Scene) -> Iterator[Finding]:
-    for case, resource, asked, most in _waiting_for_gpus(scene):
+def no_gpu(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled, resource, asked, most in _waiting_for_gpus(cluster):
         if not most:
             cause = f"It asks for {resource}, which no node offers."
             remedy = "The GPU Operator's device plugin offers it, on nodes with a working driver."
@@ -136,30 +153,26 @@ def no_gpu(scene: Scene) -> Iterator[Finding]:
         else:
             continue
         columns = "NODE:.metadata.name,GPUS:.status.allocatable." + resource.replace(".", r"\.")
-        command = scene.kubectl("get", "nodes", "-o", f"custom-columns={columns}")
-        yield case.finding(
-            cause,
-            case.status,
-            remedy,
-            command,
-            needs=["GPUs"],
-            breaks=[f"GPUs for {subject(case.pod)}"],
+        command = cluster.kubectl("get", "nodes", "-o", f"custom-columns={columns}")
+        lacking = [f"GPUs for {subject(troubled.pod)}"]
+        yield troubled.finding(
+            cause, troubled.status, remedy, command, needs=["GPUs"], breaks=lacking
         )
 
 
 @rule("gpus-busy")
-def gpus_busy(scene: Scene) -> Iterator[Finding]:
+def gpus_busy(cluster: ClusterSnapshot) -> Iterator[Finding]:
     holders = [
         f"{subject(pod)} holds GPUs on {pod['spec']['nodeName']}"
-        for pod in scene.all("Pod")
+        for pod in cluster.all("Pod")
         if pod["spec"].get("nodeName") and not has_ended(pod) and gpus_asked(pod["spec"])
     ]
-    for case, resource, asked, most in _waiting_for_gpus(scene):
-        if asked <= most and f"Insufficient {resource}" in case.unschedulable and holders:
-            yield case.finding(
+    for troubled, resource, asked, most in _waiting_for_gpus(cluster):
+        if asked <= most and f"Insufficient {resource}" in troubled.unschedulable and holders:
+            yield troubled.finding(
                 "Other pods hold the GPUs that it could use.",
-                [*case.status, *holders[:_HOLDERS_SHOWN]],
+                [*troubled.status, *holders[:_HOLDERS_SHOWN]],
                 "Wait, or end one of them. Jobs that go through a queue wait their turn there.",
-                scene.kubectl("describe", "nodes", "-l", "nvidia.com/gpu.present=true"),
-                needs=["GPUs", f"scheduling {subject(case.pod)}"],
+                cluster.kubectl("describe", "nodes", "-l", "nvidia.com/gpu.present=true"),
+                needs=["GPUs", f"scheduling {subject(troubled.pod)}"],
             )

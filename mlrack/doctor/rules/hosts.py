@@ -1,54 +1,51 @@
 """Faults that show only on a host."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.scene import Scene
-from mlrack.kube.objects import dig
-
-if TYPE_CHECKING:
-    from mlrack.facts import HostFacts
-    from mlrack.site import Machine
+from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.facts import HostFacts
+from mlrack.kube.objects import dig, name_of, namespace_of
+from mlrack.site import Machine
 
 _UNITS = {"cri-o": "crio", "containerd": "containerd"}
 _CONTAINER_FILES = ("", "container_file_t")
 
 
-def surveyed(scene: Scene) -> Iterator[tuple[str, "HostFacts", "Machine"]]:
+def surveyed(cluster: ClusterSnapshot) -> Iterator[tuple[str, HostFacts, Machine]]:
     """The hosts that could be read, each under its node's name."""
-    for machine in scene.machines:
+    for machine in cluster.machines:
         if machine.facts:
             yield machine.node or machine.name, machine.facts, machine
 
 
 @rule("host-unreadable")
-def host_unreadable(scene: Scene) -> Iterator[Finding]:
-    for machine in scene.machines:
+def host_unreadable(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for machine in cluster.machines:
         if not machine.facts:
             yield Finding(
                 machine.name,
                 "The host cannot be reached or read, so nothing on it was checked.",
-                [scene.host_errors.get(machine.name, "connecting to it failed")],
+                [cluster.host_errors.get(machine.name, "connecting to it failed")],
                 "Check that it runs, and that SSH and sudo work.",
-                scene.ssh(machine.name, "sudo", "true"),
+                cluster.ssh(machine.name, "sudo", "true"),
                 needs=[f"Node/{machine.node}"],
                 absence=True,
             )
 
 
 @rule("runtime-config-broken")
-def runtime_config_broken(scene: Scene) -> Iterator[Finding]:
-    for node, facts, _ in surveyed(scene):
+def runtime_config_broken(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts, _ in surveyed(cluster):
         for cause, evidence, remedy in _config_faults(facts):
             stopped = [f"runtime on {node}"] if facts.runtime_active is False else []
             check = ("crio", "config") if facts.crio else ("containerd", "config", "dump")
-            command = scene.ssh(node, "sudo", *check)
+            command = cluster.ssh(node, "sudo", *check)
             breaks = [*stopped, f"GPU host {node}"]
             yield Finding(node, cause, [evidence], remedy, command, breaks)
 
 
-def _config_faults(facts: "HostFacts") -> Iterator[tuple[str, str, str]]:
+def _config_faults(facts: HostFacts) -> Iterator[tuple[str, str, str]]:
     if crio := facts.crio:
         for file in crio.files:
             if file.error and file.path not in facts.unreadable:
@@ -81,25 +78,24 @@ def _config_faults(facts: "HostFacts") -> Iterator[tuple[str, str, str]]:
 
 
 @rule("runtime-stopped")
-def runtime_stopped(scene: Scene) -> Iterator[Finding]:
-    for node, facts, _ in surveyed(scene):
+def runtime_stopped(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts, _ in surveyed(cluster):
         if facts.runtime and facts.runtime_active is False:
-            built_in = facts.flavour in ("k3s", "rke2")
-            unit = f"{facts.flavour}*" if built_in else _UNITS[facts.runtime]
+            unit = f"*{facts.flavour}*" if facts.runtime_bundled else _UNITS[facts.runtime]
             yield Finding(
                 node,
                 f"Its container runtime, {facts.runtime}, is not running.",
                 [f"systemd says that {unit} is not active"],
                 "Its journal should say why.",
-                scene.ssh(node, "sudo", "journalctl", "-u", unit, "-n", "50"),
+                cluster.ssh(node, "sudo", "journalctl", "-u", unit, "-n", "50"),
                 breaks=[f"Node/{node}", f"runtime on {node}"],
                 needs=[f"runtime on {node}"],
             )
 
 
 @rule("api-server-proxy")
-def api_server_proxy(scene: Scene) -> Iterator[Finding]:
-    for node, facts, _ in surveyed(scene):
+def api_server_proxy(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts, _ in surveyed(cluster):
         proxy = {name.upper(): value for name, value in facts.api_server_proxy.items()}
         spared = {part.strip().lstrip("*.") for part in proxy.get("NO_PROXY", "").split(",")}
         if proxy.get("HTTPS_PROXY") and "svc" not in spared and proxy.get("NO_PROXY") != "*":
@@ -108,62 +104,60 @@ def api_server_proxy(scene: Scene) -> Iterator[Finding]:
                 "The API server sends its calls to webhooks through a proxy.",
                 [f"HTTPS_PROXY is set, and NO_PROXY={proxy.get('NO_PROXY', '')} lacks .svc"],
                 "Add .svc and the service and pod networks to NO_PROXY in its manifest.",
-                scene.ssh(node, "sudo", "cat", "/etc/kubernetes/manifests/kube-apiserver.yaml"),
+                cluster.ssh(node, "sudo", "cat", "/etc/kubernetes/manifests/kube-apiserver.yaml"),
                 breaks=["the API server's network"],
             )
 
 
 @rule("inotify-low")
-def inotify_low(scene: Scene) -> Iterator[Finding]:
-    for node, facts, machine in surveyed(scene):
+def inotify_low(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node, facts, machine in surveyed(cluster):
         wanted = {
             "fs.inotify.max_user_instances": machine.settings.inotify_instances,
             "fs.inotify.max_user_watches": machine.settings.inotify_watches,
         }
-        low = [
-            f"{name} is {facts.inotify[name]}, below {least}"
-            for name, least in wanted.items()
-            if facts.inotify.get(name, least) < least
-        ]
+        short = (name for name, least in wanted.items() if facts.inotify.get(name, least) < least)
+        low = [f"{name} is {facts.inotify[name]}, below {wanted[name]}" for name in short]
         if low and machine.settings.prepare_hosts:
             yield Finding(
                 node,
                 "Its inotify limits are so low that controllers crash with too many open files.",
                 low,
                 "A deploy raises them.",
-                scene.deploy(),
+                cluster.deploy(),
                 breaks=[f"inotify on {node}"],
             )
 
 
 @rule("selinux-label", "local_path")
-def selinux_label(scene: Scene) -> Iterator[Finding]:
-    folder = scene.settings.local_path_folder
-    for node, facts, _ in surveyed(scene):
+def selinux_label(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    folder = cluster.settings.local_path_folder
+    for node, facts, _ in surveyed(cluster):
         if facts.selinux == "enforcing" and facts.folders.get(folder, "") not in _CONTAINER_FILES:
             yield Finding(
                 node,
                 "SELinux keeps local-path from making volumes.",
                 [f"{folder} has the type {facts.folders[folder]}, not container_file_t"],
                 "A deploy labels the folder, and leaves SELinux on.",
-                scene.deploy(),
+                cluster.deploy(),
                 breaks=[f"volumes on {node}"],
             )
 
 
 @rule("nfs-client-missing")
-def nfs_client_missing(scene: Scene) -> Iterator[Finding]:
-    lacking = [node for node, facts, _ in surveyed(scene) if not facts.mount_nfs]
+def nfs_client_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    lacking = [node for node, facts, _ in surveyed(cluster) if not facts.mount_nfs]
     if not lacking:
         return
     # A CSI driver brings its own client.
+    volumes = (
+        volume["spec"] for volume in cluster.all("PersistentVolume") if "nfs" in volume["spec"]
+    )
     claims = {
-        (dig(volume, "spec", "claimRef", "namespace"), dig(volume, "spec", "claimRef", "name"))
-        for volume in scene.all("PersistentVolume")
-        if "nfs" in volume["spec"]
+        (dig(spec, "claimRef", "namespace"), dig(spec, "claimRef", "name")) for spec in volumes
     }
-    for pod in scene.all("Pod"):
-        node, home = pod["spec"].get("nodeName"), pod["metadata"]["namespace"]
+    for pod in cluster.all("Pod"):
+        node, home = pod["spec"].get("nodeName"), namespace_of(pod)
         if node in lacking and any(
             "nfs" in volume or (home, dig(volume, "persistentVolumeClaim", "claimName")) in claims
             for volume in pod["spec"].get("volumes") or []
@@ -171,8 +165,8 @@ def nfs_client_missing(scene: Scene) -> Iterator[Finding]:
             yield Finding(
                 node,
                 "It has no NFS client, so NFS volumes cannot be mounted there.",
-                ["mount.nfs is missing", f"pod {home}/{pod['metadata']['name']} needs it"],
+                ["mount.nfs is missing", f"pod {home}/{name_of(pod)} needs it"],
                 "Install nfs-common or nfs-utils. With shared_storage set, a deploy does.",
-                scene.deploy(),
+                cluster.deploy(),
                 breaks=[f"mounts on {node}"],
             )

@@ -3,22 +3,15 @@
 import re
 from collections.abc import Iterator
 
-from mlrack.doctor.cases import Case, cases, owner_of, saying
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.layout import DRIVER, TOOLKIT, VALIDATOR, operand
-from mlrack.doctor.scene import Scene, namespace_of, subject
-from mlrack.gpus import has_ended
-from mlrack.kube.objects import dig
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.troubled_pods import TroubledPod, owner_of, saying, troubled_pods
+from mlrack.kube.objects import dig, namespace_of
+from mlrack.kube.pods import PULL_FAILURES, has_ended
+from mlrack.tasks.gpu_operator.operands import DRIVER, TOOLKIT, VALIDATOR, operand
 
 #: Seconds that a pod may take before its silence counts.
 PATIENCE = 300
-_PULL_FAILURES = (
-    "ErrImagePull",
-    "ImagePullBackOff",
-    "ErrImageNeverPull",
-    "InvalidImageName",
-    "ImageInspectError",
-)
 _SHORT_NAME = r"short.name"
 _GONE = {
     "gcr.io/ml-pipeline/": "Kubeflow has withdrawn its images from gcr.io/ml-pipeline.",
@@ -28,32 +21,35 @@ _GONE = {
 
 
 @rule("image-short-name")
-def image_short_name(scene: Scene) -> Iterator[Finding]:
-    for case, evidence in saying(scene, _SHORT_NAME):
-        if case.waiting in _PULL_FAILURES:
-            yield case.finding(
-                f"cri-o refuses the image {case.image}, since its name has no registry.",
+def image_short_name(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled, evidence in saying(cluster, _SHORT_NAME):
+        if troubled.waiting in PULL_FAILURES:
+            yield troubled.finding(
+                f"cri-o refuses the image {troubled.image}, since its name has no registry.",
                 evidence,
                 "Write the full name, such as docker.io/library/busybox:1.37.0.",
             )
 
 
 @rule("image-pull")
-def image_pull(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        if case.waiting in _PULL_FAILURES:
-            said = [*case.status, *[line for line in case.warnings if "Failed to pull" in line][:1]]
-            gone = next((text for place, text in _GONE.items() if place in case.image), "")
-            yield case.finding(
-                f"The image {case.image} cannot be pulled. {gone}".rstrip(),
+def image_pull(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        if troubled.waiting in PULL_FAILURES:
+            failures = [line for line in troubled.warnings if "Failed to pull" in line]
+            said = [*troubled.status, *failures[:1]]
+            gone = next((text for place, text in _GONE.items() if place in troubled.image), "")
+            yield troubled.finding(
+                f"The image {troubled.image} cannot be pulled. {gone}".rstrip(),
                 said,
-                "Use an image that still exists." if gone else _pull_remedy(case, " ".join(said)),
-                fallback=bool(re.search(_SHORT_NAME, " ".join([*said, *case.warnings]), re.I)),
+                "Use an image that still exists."
+                if gone
+                else _pull_remedy(troubled, " ".join(said)),
+                fallback=bool(re.search(_SHORT_NAME, " ".join([*said, *troubled.warnings]), re.I)),
             )
 
 
-def _pull_remedy(case: Case, said: str) -> str:
-    if case.waiting == "ErrImageNeverPull":
+def _pull_remedy(troubled: TroubledPod, said: str) -> str:
+    if troubled.waiting == "ErrImageNeverPull":
         return "Its pull policy is Never: load the image on the node, or change the policy."
     if re.search(r"dial tcp|no such host|timeout|connection re|x509", said):
         return "The node cannot reach the registry. Check its DNS and proxy, or set image_registry."
@@ -63,175 +59,188 @@ def _pull_remedy(case: Case, said: str) -> str:
 
 
 @rule("run-as-root-refused")
-def run_as_root_refused(scene: Scene) -> Iterator[Finding]:
-    for case, evidence in saying(scene, r"container has runAsNonRoot and image"):
-        executor = case.container.get("name") in ("init", "wait")
-        yield case.finding(
-            f"The pod says runAsNonRoot, and {case.image} has no numeric user other than root.",
+def run_as_root_refused(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled, evidence in saying(cluster, r"container has runAsNonRoot and image"):
+        executor = troubled.container.get("name") in ("init", "wait")
+        yield troubled.finding(
+            f"The pod says runAsNonRoot, and {troubled.image} has no numeric user other than root.",
             evidence,
             "That is Argo's executor, which a deploy gives a user."
             if executor
             else "Set securityContext.runAsUser, or give the image a numeric USER.",
-            scene.deploy() if executor else "",
+            cluster.deploy() if executor else "",
         )
 
 
 @rule("config-missing")
-def config_missing(scene: Scene) -> Iterator[Finding]:
+def config_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     pattern = r'(secret|configmap)s? "([^"]+)" not found'
-    for case, evidence in saying(scene, pattern):
+    for troubled, evidence in saying(cluster, pattern):
         found = re.search(pattern, evidence[-1], re.I)
-        if not found or dig(case.pod, "status", "phase") != "Pending":
+        if not found or dig(troubled.pod, "status", "phase") != "Pending":
             continue
         kind = "Secret" if found[1].lower() == "secret" else "ConfigMap"
-        namespace = namespace_of(case.pod)
+        namespace = namespace_of(troubled.pod)
         # The event outlives the fault, and many pods start a little before their Secret is made.
-        if case.waiting or not scene.find(kind, found[2], namespace):
-            yield case.finding(
+        if troubled.waiting or not cluster.find(kind, found[2], namespace):
+            yield troubled.finding(
                 f"The pod needs {kind} {found[2]}, which does not exist.",
                 evidence,
                 "Create it. A deploy restores one that is a component's.",
-                scene.kubectl("-n", namespace, "get", kind.lower()),
+                cluster.kubectl("-n", namespace, "get", kind.lower()),
                 needs=[f"{kind}/{namespace}/{found[2]}"],
             )
 
 
 @rule("python-missing")
-def python_missing(scene: Scene) -> Iterator[Finding]:
+def python_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     pattern = r'python3?"?: (command )?not found|python3?\\?": executable file not found'
-    for case, evidence in saying(scene, pattern, logs=True):
-        yield case.finding(
-            f"The image {case.image} has no Python.",
+    for troubled, evidence in saying(cluster, pattern, logs=True):
+        yield troubled.finding(
+            f"The image {troubled.image} has no Python.",
             evidence,
             "Use an image that has it. In a pipeline, that is the component's base_image.",
-            case.logs_command(),
+            troubled.logs_command,
         )
 
 
 @rule("api-unreachable-from-pod")
-def api_unreachable(scene: Scene) -> Iterator[Finding]:
+def api_unreachable(cluster: ClusterSnapshot) -> Iterator[Finding]:
     pattern = (
         r"lookup kubernetes\.default|resolve\W.{0,10}kubernetes\.default|lookup \S+ on \S+:53: "
         r"(read udp|server misbehaving)|Temporary failure in name resolution|"
         r"dial tcp [\d.]+\.1:443: (i/o timeout|connect: no route)"
     )
-    for case, evidence in saying(scene, pattern, logs=True):
-        if case.ending and case.waiting not in _PULL_FAILURES:
-            yield case.finding(
+    for troubled, evidence in saying(cluster, pattern, logs=True):
+        if troubled.ending and troubled.waiting not in PULL_FAILURES:
+            yield troubled.finding(
                 "From inside the pod, names do not resolve or the API server does not answer.",
                 evidence,
                 "Check cluster DNS, kube-proxy and the CNI, and any NetworkPolicy on the pod.",
-                scene.kubectl("-n", "kube-system", "get", "pods", "-o", "wide"),
+                cluster.kubectl("-n", "kube-system", "get", "pods", "-o", "wide"),
                 needs=["cluster DNS"],
             )
 
 
 @rule("inotify-exhausted")
-def inotify_exhausted(scene: Scene) -> Iterator[Finding]:
-    for case, evidence in saying(scene, r"too many open files", logs=True):
-        yield case.finding(
-            f"The node {case.node} has most likely run out of inotify instances.",
+def inotify_exhausted(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled, evidence in saying(cluster, r"too many open files", logs=True):
+        yield troubled.finding(
+            f"The node {troubled.node} has most likely run out of inotify instances.",
             evidence,
             "A deploy raises the limits to inotify_instances and inotify_watches.",
-            scene.ssh(case.node, "sysctl", "fs.inotify"),
-            needs=[f"inotify on {case.node}"],
+            cluster.ssh(troubled.node, "sysctl", "fs.inotify"),
+            needs=[f"inotify on {troubled.node}"],
         )
 
 
 @rule("out-of-memory")
-def out_of_memory(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        if case.ending.get("reason") == "OOMKilled":
-            yield case.finding(
-                f"Its container {case.container['name']} was killed for using too much memory.",
-                case.status,
+def out_of_memory(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        if troubled.ending.get("reason") == "OOMKilled":
+            yield troubled.finding(
+                f"Its container {troubled.container['name']} was killed for using too much memory.",
+                troubled.status,
                 "Raise its memory limit. For a component, use its `_patches` setting.",
             )
 
 
 @rule("pod-failed")
-def pod_failed(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        if not has_ended(case.pod):
+def pod_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        if not has_ended(troubled.pod):
             continue
-        if code := case.ending.get("exitCode"):
-            cause = f"Its container {case.container['name']} exited with {code}."
-            remedy, command = "Its log should say why.", case.logs_command()
+        if code := troubled.ending.get("exitCode"):
+            cause = f"Its container {troubled.container['name']} exited with {code}."
+            remedy, command = "Its log should say why.", troubled.logs_command
         else:
-            cause = f"The node ended it ({dig(case.pod, 'status', 'reason', default='Failed')})."
+            cause = f"The node ended it ({dig(troubled.pod, 'status', 'reason') or 'Failed'})."
             remedy, command = "Look at the node, then run it again.", ""
-        yield case.finding(cause, [*case.status, *case.log_tail], remedy, command, fallback=True)
+        evidence = [*troubled.status, *troubled.log_tail]
+        yield troubled.finding(cause, evidence, remedy, command, fallback=True)
 
 
 @rule("pod-crashing")
-def pod_crashing(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        crashing = case.waiting == "CrashLoopBackOff" or case.ending.get("exitCode")
-        if crashing and not has_ended(case.pod):
-            yield case.finding(
-                f"Its container {case.container['name']} keeps crashing.",
-                [*case.status, *case.log_tail],
+def pod_crashing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        crashing = troubled.waiting == "CrashLoopBackOff" or troubled.ending.get("exitCode")
+        if crashing and not has_ended(troubled.pod):
+            yield troubled.finding(
+                f"Its container {troubled.container['name']} keeps crashing.",
+                [*troubled.status, *troubled.log_tail],
                 "Its log should say why.",
-                case.logs_command(),
-                needs=_upstream(case),
+                troubled.logs_command,
+                needs=_upstream(troubled),
                 fallback=True,
             )
 
 
 @rule("pod-unschedulable")
-def pod_unschedulable(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        if case.unschedulable and not has_ended(case.pod):
-            selector = case.pod["spec"].get("nodeSelector") or {}
-            yield case.finding(
+def pod_unschedulable(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        if troubled.unschedulable and not has_ended(troubled.pod):
+            selector = troubled.pod["spec"].get("nodeSelector") or {}
+            yield troubled.finding(
                 "No node can take it.",
-                case.status,
+                troubled.status,
                 "Compare its requests, node selector and tolerations with the nodes.",
                 needs=[
-                    *_claims(case),
+                    *_claims(troubled),
                     *(f"nodes with {key}={value}" for key, value in selector.items()),
-                    f"scheduling {subject(case.pod)}",
-                    *(["a node"] if re.search("not-ready|unreachable", case.unschedulable) else []),
+                    f"scheduling {subject(troubled.pod)}",
+                    *(
+                        ["a node"]
+                        if re.search("not-ready|unreachable", troubled.unschedulable)
+                        else []
+                    ),
                 ],
                 fallback=True,
             )
 
 
 @rule("pod-stuck")
-def pod_stuck(scene: Scene) -> Iterator[Finding]:
-    for case in cases(scene):
-        if has_ended(case.pod) or case.pod["spec"].get("schedulingGates"):
+def pod_stuck(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for troubled in troubled_pods(cluster):
+        if has_ended(troubled.pod) or troubled.pod["spec"].get("schedulingGates"):
             continue
-        changes = [c.get("lastTransitionTime") for c in dig(case.pod, "status", "conditions") or []]
-        since = max(filter(None, changes), default=case.pod["metadata"]["creationTimestamp"])
+        conditions = dig(troubled.pod, "status", "conditions") or []
+        changes = [found.get("lastTransitionTime") for found in conditions]
+        since = max(filter(None, changes), default=troubled.pod["metadata"]["creationTimestamp"])
         # A large image takes as long as it takes, and the kubelet warns of nothing meanwhile.
-        pulling = case.node and dig(case.pod, "status", "phase") == "Pending" and not case.warnings
-        if case.waiting or (scene.age(since) > PATIENCE and not pulling):
-            scheduler = case.pod["spec"].get("schedulerName")
-            yield case.finding(
-                "It does not become ready." if case.node else f"{scheduler} does not schedule it.",
-                [*case.status, *case.warnings[:2]],
+        pending = dig(troubled.pod, "status", "phase") == "Pending"
+        pulling = pending and troubled.node and not troubled.warnings
+        if troubled.waiting or (cluster.age(since) > PATIENCE and not pulling):
+            scheduler = troubled.pod["spec"].get("schedulerName")
+            yield troubled.finding(
+                "It does not become ready."
+                if troubled.node
+                else f"{scheduler} does not schedule it.",
+                [*troubled.status, *troubled.warnings[:2]],
                 "Its events should say why.",
-                needs=_upstream(case)
-                if case.node
-                else [f"scheduler {scheduler}", f"scheduling {subject(case.pod)}", *_claims(case)],
+                needs=_upstream(troubled)
+                if troubled.node
+                else [
+                    f"scheduler {scheduler}",
+                    f"scheduling {subject(troubled.pod)}",
+                    *_claims(troubled),
+                ],
                 fallback=True,
             )
 
 
-def _claims(case: Case) -> list[str]:
-    volumes = case.pod["spec"].get("volumes") or []
+def _claims(troubled: TroubledPod) -> list[str]:
+    volumes = troubled.pod["spec"].get("volumes") or []
     names = (dig(volume, "persistentVolumeClaim", "claimName") for volume in volumes)
-    return [f"PersistentVolumeClaim/{namespace_of(case.pod)}/{name}" for name in names if name]
+    return [f"PersistentVolumeClaim/{namespace_of(troubled.pod)}/{name}" for name in names if name]
 
 
-def _upstream(case: Case) -> list[str]:
+def _upstream(troubled: TroubledPod) -> list[str]:
     """What a pod of the platform waits for, or crashes without."""
-    if app := operand(case.pod):
+    if app := operand(troubled.pod):
         stages = [DRIVER, TOOLKIT, VALIDATOR]
         before = stages[: stages.index(app)] if app in stages else stages
-        return [f"GPU host {case.node}", *(f"{stage} on {case.node}" for stage in before)]
-    _, namespace, name = owner_of(case.pod).split("/")
+        return [f"GPU host {troubled.node}", *(f"{stage} on {troubled.node}" for stage in before)]
+    _, namespace, name = owner_of(troubled.pod).split("/")
     if name.startswith(("ml-pipeline", "metadata-", "cache-server")):
         stores = ["mysql", "seaweedfs", "minio"]
         stores += ["ml-pipeline"] if name.startswith("ml-pipeline-") else []

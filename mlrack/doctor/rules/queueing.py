@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.jobs import JUST_CREATED, open_jobs, runtime_of
 from mlrack.doctor.quota import can_borrow, demand, excess, nominal
-from mlrack.doctor.refusals import is_finished, is_suspended
 from mlrack.doctor.rules.queues import INTEGRATIONS
-from mlrack.doctor.scene import Scene, name_of, namespace_of, subject
-from mlrack.kube.objects import Obj, condition, dig, is_true
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.jobs import is_finished, is_suspended
+from mlrack.kube.objects import Obj, condition, dig, is_true, name_of, namespace_of
 
 
 @dataclass(frozen=True)
 class _Waiting:
     """A Workload that has no quota yet."""
 
-    scene: Scene
+    cluster: ClusterSnapshot
     workload: Obj
 
     @property
@@ -31,18 +31,15 @@ class _Waiting:
     @property
     def cluster_queue(self) -> Obj:
         _, namespace, name = self.local_queue.split("/", 2)
-        local = self.scene.find("LocalQueue", name, namespace)
-        return self.scene.find("ClusterQueue", dig(local, "spec", "clusterQueue", default="")) or {}
+        local = self.cluster.find("LocalQueue", name, namespace)
+        return self.cluster.find("ClusterQueue", dig(local, "spec", "clusterQueue") or "") or {}
 
     def finding(
         self, cause: str, remedy: str, *evidence: str, fallback: bool = False, normal: bool = False
     ) -> Finding:
         own, queue = subject(self.workload), self.cluster_queue
-        needs = [
-            self.local_queue,
-            f"jobs of {self.local_queue}",
-            *([subject(queue)] if queue else []),
-        ]
+        needs = [self.local_queue, f"jobs of {self.local_queue}"]
+        needs += [subject(queue)] if queue else []
         return Finding(
             own,
             cause,
@@ -51,48 +48,48 @@ class _Waiting:
                 *evidence,
             ],
             remedy,
-            self.scene.kubectl("describe", on=queue or self.workload),
+            self.cluster.kubectl("describe", on=queue or self.workload),
             needs=[*needs, own, "kueue"] if fallback else needs,
             normal=normal,
         )
 
 
-def _waiting(scene: Scene) -> Iterator[_Waiting]:
-    for workload in scene.all("Workload"):
+def _waiting(cluster: ClusterSnapshot) -> Iterator[_Waiting]:
+    for workload in cluster.all("Workload"):
         if not is_true(workload, "QuotaReserved") and not is_finished(workload):
-            yield _Waiting(scene, workload)
+            yield _Waiting(cluster, workload)
 
 
 @rule("job-queue-missing", "kueue")
-def job_queue_missing(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene):
-        if job.queue and (finding := queue_missing(scene, job.obj, job.queue)):
+def job_queue_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster):
+        if job.queue and (finding := queue_missing(cluster, job.obj, job.queue)):
             yield finding
 
 
-def queue_missing(scene: Scene, job: Obj, queue: str) -> Finding | None:
+def queue_missing(cluster: ClusterSnapshot, job: Obj, queue: str) -> Finding | None:
     namespace = namespace_of(job)
-    if scene.find("LocalQueue", queue, namespace):
+    if cluster.find("LocalQueue", queue, namespace):
         return None
-    known = [f"{namespace_of(found)}/{name_of(found)}" for found in scene.all("LocalQueue")]
+    known = [f"{namespace_of(found)}/{name_of(found)}" for found in cluster.all("LocalQueue")]
     name = f"LocalQueue/{namespace}/{queue}"
     return Finding(
         subject(job),
         f"It names the queue {queue}, which {namespace} does not have, so it is never admitted.",
         [f"the LocalQueues: {', '.join(known[:8]) or 'none'}"],
         "Correct the job's label or namespace, or add the queue to local_queues.",
-        scene.kubectl("get", "localqueues.kueue.x-k8s.io", "-A"),
+        cluster.kubectl("get", "localqueues.kueue.x-k8s.io", "-A"),
         breaks=[f"jobs of {name}"],
         needs=[name, "kueue"],
     )
 
 
 @rule("job-not-queued", "kueue")
-def job_not_queued(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene):
+def job_not_queued(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster):
         if not job.queue or job.kind not in INTEGRATIONS or job.owned("Workload"):
             continue
-        runtime = [runtime_of(scene, job.obj)[0]] if job.kind == "TrainJob" else []
+        runtime = [runtime_of(cluster, job.obj)[0]] if job.kind == "TrainJob" else []
         yield Finding(
             job.subject,
             "It was only just created. Suspended is normal until Kueue admits it."
@@ -101,9 +98,9 @@ def job_not_queued(scene: Scene) -> Iterator[Finding]:
             + ("stays suspended." if is_suspended(job.obj) else "bypasses the quota."),
             [f"created at {job.obj['metadata']['creationTimestamp']} for the queue {job.queue}"],
             "Look again in a minute." if job.is_new else "Kueue's log should say why.",
-            scene.kubectl("describe", on=job.obj)
+            cluster.kubectl("describe", on=job.obj)
             if job.is_new
-            else scene.kubectl("-n", "kueue-system", "logs", "deployment/kueue-controller-manager"),
+            else cluster.logs_of("kueue-system", "kueue-controller-manager"),
             needs=[
                 *("kueue", INTEGRATIONS[job.kind], job.subject, *runtime),
                 f"LocalQueue/{namespace_of(job.obj)}/{job.queue}",
@@ -113,12 +110,12 @@ def job_not_queued(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("resource-not-in-queue", "kueue")
-def resource_not_in_queue(scene: Scene) -> Iterator[Finding]:
-    for waiting in _waiting(scene):
+def resource_not_in_queue(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for waiting in _waiting(cluster):
         if found := re.search(r"resource (\S+) unavailable in ClusterQueue", waiting.said):
             defaults = [
                 f"{subject(limits)} adds a request for it"
-                for limits in scene.readable("LimitRange")
+                for limits in cluster.readable("LimitRange")
                 if namespace_of(limits) == namespace_of(waiting.workload)
                 and any(
                     found[1] in item.get("defaultRequest", {}) for item in limits["spec"]["limits"]
@@ -132,8 +129,8 @@ def resource_not_in_queue(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("job-too-large", "kueue")
-def job_too_large(scene: Scene) -> Iterator[Finding]:
-    for waiting in _waiting(scene):
+def job_too_large(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for waiting in _waiting(cluster):
         queue, pod_sets = waiting.cluster_queue, waiting.workload["spec"].get("podSets") or []
         sized = ((s.get("minCount") or s.get("count", 1), s["template"]["spec"]) for s in pod_sets)
         over = [] if can_borrow(queue) else excess(demand(sized), nominal(queue))
@@ -147,13 +144,13 @@ def job_too_large(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("waiting-for-quota", "kueue")
-def waiting_for_quota(scene: Scene) -> Iterator[Finding]:
-    for waiting in _waiting(scene):
+def waiting_for_quota(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for waiting in _waiting(cluster):
         if _waits_its_turn(waiting):
             queue = waiting.cluster_queue
             holders = [
                 f"{subject(other)} holds quota"
-                for other in scene.all("Workload")
+                for other in cluster.all("Workload")
                 if queue
                 and dig(other, "status", "admission", "clusterQueue") == name_of(queue)
                 and not is_finished(other)
@@ -170,12 +167,12 @@ def _waits_its_turn(waiting: _Waiting) -> bool:
     # In a strict queue, Kueue looks at no Workload but the first.
     strict = dig(waiting.cluster_queue, "spec", "queueingStrategy") == "StrictFIFO"
     created = waiting.workload["metadata"]["creationTimestamp"]
-    return strict or waiting.scene.age(created) < JUST_CREATED
+    return strict or waiting.cluster.age(created) < JUST_CREATED
 
 
 @rule("workload-not-admitted", "kueue")
-def workload_not_admitted(scene: Scene) -> Iterator[Finding]:
-    for waiting in _waiting(scene):
+def workload_not_admitted(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for waiting in _waiting(cluster):
         if _waits_its_turn(waiting):
             continue
         if waiting.workload["spec"].get("active") is False:
@@ -186,19 +183,17 @@ def workload_not_admitted(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("admitted-but-suspended", "kueue")
-def admitted_but_suspended(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene):
+def admitted_but_suspended(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster):
         for workload in job.owned("Workload") if is_suspended(job.obj) else ():
             since = condition(workload, "Admitted").get("lastTransitionTime")
-            if is_true(workload, "Admitted") and scene.age(since) > JUST_CREATED:
-                warnings = [event.get("message", "") for event in scene.events(job.obj)]
+            if is_true(workload, "Admitted") and cluster.age(since) > JUST_CREATED:
+                warnings = [event.get("message", "") for event in cluster.events(job.obj)]
                 yield Finding(
                     job.subject,
                     "Kueue has admitted it, but cannot start it.",
                     [f"{subject(workload)} was admitted at {since}", *warnings[:1]],
                     "If it was queued before an upgrade of Kueue or Trainer, submit it again.",
-                    scene.kubectl(
-                        "-n", "kueue-system", "logs", "deployment/kueue-controller-manager"
-                    ),
+                    cluster.logs_of("kueue-system", "kueue-controller-manager"),
                     needs=["kueue", *(["starting TrainJobs"] if job.kind == "TrainJob" else [])],
                 )

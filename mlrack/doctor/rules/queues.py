@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.quota import can_borrow, nominal
-from mlrack.doctor.scene import Scene, name_of, subject
-from mlrack.gpus import GPU, gpu_resources
-from mlrack.kube.objects import Obj, Ref, condition, dig, labels
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.amounts import flavors
+from mlrack.kube.objects import Ref, condition, dig, labels, name_of
 from mlrack.kube.quantity import parse_quantity
+from mlrack.tasks.gpu_operator.devices import GPU, gpu_resources
 from mlrack.yamlfile import parse_documents
 
 #: Kueue's name for its integration with each kind of job.
@@ -21,9 +22,9 @@ INTEGRATIONS = {
 }
 
 
-def _declared(scene: Scene) -> Iterator[tuple[str, str, str, str]]:
+def _declared(cluster: ClusterSnapshot) -> Iterator[tuple[str, str, str, str]]:
     """Component, kind, namespace and name of what the settings imply."""
-    settings = scene.settings
+    settings = cluster.settings
     yield from (("kueue", "ResourceFlavor", "", flavor.name) for flavor in settings.flavors)
     yield from (("kueue", "ClusterQueue", "", queue.name) for queue in settings.cluster_queues)
     for local in settings.local_queues:
@@ -39,39 +40,37 @@ def _declared(scene: Scene) -> Iterator[tuple[str, str, str, str]]:
 
 
 @rule("object-missing")
-def object_missing(scene: Scene) -> Iterator[Finding]:
-    for component, kind, namespace, name in _declared(scene):
-        if scene.enabled(component) and not scene.find(kind, name, namespace):
+def object_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    applied = {ref[1:] for ref in cluster.record.refs()}
+    for component, kind, namespace, name in _declared(cluster):
+        if cluster.enabled(component) and not cluster.find(kind, name, namespace):
+            # What was never applied is missing because a deploy did not get past the GPUs.
+            ahead = [] if (kind, namespace, name) in applied else ["GPU wait"]
             yield Finding(
                 str(Ref("", kind, namespace, name)),
                 f"The {kind} is missing, and jobs that rely on it cannot start.",
-                [f"there are: {', '.join(map(name_of, scene.all(kind)[:8])) or 'none'}"],
+                [f"there are: {', '.join(map(name_of, cluster.all(kind)[:8])) or 'none'}"],
                 "A deploy restores it.",
-                scene.deploy(),
-                needs=[component],
+                cluster.deploy(),
+                needs=[component, *ahead],
                 absence=True,
             )
 
 
-def _flavors(queue: Obj) -> list[str]:
-    groups = dig(queue, "spec", "resourceGroups", default=[])
-    return [flavor["name"] for group in groups for flavor in group.get("flavors") or []]
-
-
 @rule("queue-inactive", "kueue")
-def queue_inactive(scene: Scene) -> Iterator[Finding]:
-    for queue in [*scene.all("ClusterQueue"), *scene.all("LocalQueue")]:
+def queue_inactive(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for queue in [*cluster.all("ClusterQueue"), *cluster.all("LocalQueue")]:
         active = condition(queue, "Active")
         parent = dig(queue, "spec", "clusterQueue")
         named = [("ClusterQueue", parent)] if parent else []
-        named += [("ResourceFlavor", name) for name in _flavors(queue)]
-        missing = [f"{kind} {name}" for kind, name in named if not scene.find(kind, name)]
+        named += [("ResourceFlavor", flavor["name"]) for flavor in flavors(queue)]
+        missing = [f"{kind} {name}" for kind, name in named if not cluster.find(kind, name)]
         stopped = dig(queue, "spec", "stopPolicy", default="None") != "None"
-        command = scene.kubectl("describe", on=queue)
+        command = cluster.kubectl("describe", on=queue)
         if stopped:
             cause, remedy = "The queue has been stopped, and admits no job.", "Start it again."
             resume = '{"spec":{"stopPolicy":"None"}}'
-            command = scene.kubectl("patch", "--type=merge", "-p", resume, on=queue)
+            command = cluster.kubectl("patch", "--type=merge", "-p", resume, on=queue)
         elif missing:
             cause = f"The queue is not Active: {missing[0]} does not exist."
             remedy = "Create it, or correct the name in the queue."
@@ -90,13 +89,13 @@ def queue_inactive(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("queue-without-gpus", "kueue")
-def queue_without_gpus(scene: Scene) -> Iterator[Finding]:
-    offered = sum(gpu_resources(node).get(GPU, 0) for node in scene.all("Node"))
-    quotas = [queue.quota for queue in scene.settings.cluster_queues]
+def queue_without_gpus(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    offered = sum(gpu_resources(node).get(GPU, 0) for node in cluster.all("Node"))
+    quotas = [queue.quota for queue in cluster.settings.cluster_queues]
     named = (a[GPU] for quota in quotas for a in (quota or {}).values() if GPU in a)
     left_over = offered - sum(map(parse_quantity, named))
-    for wanted in scene.settings.cluster_queues:
-        queue = scene.find("ClusterQueue", wanted.name)
+    for wanted in cluster.settings.cluster_queues:
+        queue = cluster.find("ClusterQueue", wanted.name)
         if not queue or nominal(queue).get(GPU) or (can_borrow(queue) and GPU in nominal(queue)):
             continue
         given = [amounts[GPU] for amounts in (wanted.quota or {}).values() if GPU in amounts]
@@ -107,56 +106,55 @@ def queue_without_gpus(scene: Scene) -> Iterator[Finding]:
                 f"The queue has no quota of {GPU}, so GPU jobs are never admitted.",
                 [f"its quota is {nominal(queue).get(GPU, 'not set')}; the nodes have {offered}"],
                 "A deploy sizes the quota from the nodes.",
-                scene.deploy(),
+                cluster.deploy(),
                 absence=True,
             )
 
 
 @rule("flavor-without-nodes", "kueue")
-def flavor_without_nodes(scene: Scene) -> Iterator[Finding]:
-    for queue in scene.all("ClusterQueue"):
-        for group in dig(queue, "spec", "resourceGroups", default=[]):
-            for entry in group.get("flavors") or []:
-                flavor = scene.find("ResourceFlavor", entry["name"])
-                wanted = dig(flavor, "spec", "nodeLabels", default={})
-                has_quota = any(parse_quantity(r["nominalQuota"]) for r in entry["resources"])
-                if not flavor or not wanted or not has_quota:
-                    continue
-                if not any(wanted.items() <= labels(node).items() for node in scene.all("Node")):
-                    selector = ",".join(f"{key}={value}" for key, value in wanted.items())
-                    yield Finding(
-                        subject(flavor),
-                        "No node has the flavor's labels, so the jobs that get it stay Pending.",
-                        [f"it asks for {selector}", f"{subject(queue)} has quota in it"],
-                        "Label the nodes, or correct node_labels in `flavors`.",
-                        scene.kubectl("get", "nodes", "--show-labels"),
-                        breaks=[f"nodes with {key}={value}" for key, value in wanted.items()],
-                        needs=["GPUs", "node labels"],
-                    )
+def flavor_without_nodes(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for queue in cluster.all("ClusterQueue"):
+        for entry in flavors(queue):
+            flavor = cluster.find("ResourceFlavor", entry["name"])
+            wanted = dig(flavor, "spec", "nodeLabels", default={})
+            has_quota = any(parse_quantity(r["nominalQuota"]) for r in entry["resources"])
+            if not flavor or not wanted or not has_quota:
+                continue
+            if not any(wanted.items() <= labels(node).items() for node in cluster.all("Node")):
+                selector = ",".join(f"{key}={value}" for key, value in wanted.items())
+                yield Finding(
+                    subject(flavor),
+                    "No node has the flavor's labels, so the jobs that get it stay Pending.",
+                    [f"it asks for {selector}", f"{subject(queue)} has quota in it"],
+                    "Label the nodes, or correct node_labels in `flavors`.",
+                    cluster.kubectl("get", "nodes", "--show-labels"),
+                    breaks=[f"nodes with {key}={value}" for key, value in wanted.items()],
+                    needs=["GPUs", "node labels"],
+                )
 
 
 @rule("kueue-integration-off", "kueue")
-def kueue_integration_off(scene: Scene) -> Iterator[Finding]:
-    config = scene.get("ConfigMap", "kueue-manager-config", "kueue-system")
+def kueue_integration_off(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    config = cluster.get("ConfigMap", "kueue-manager-config", "kueue-system")
     text = dig(config, "data", "controller_manager_config.yaml", default="")
     if not config or not (documents := parse_documents(text, subject(config))):
         return
     enabled = dig(documents[0], "integrations", "frameworks", default=[])
-    if off := [k for k, name in INTEGRATIONS.items() if scene.serves(k) and name not in enabled]:
+    if off := [k for k, name in INTEGRATIONS.items() if cluster.serves(k) and name not in enabled]:
         yield Finding(
             subject(config),
             f"Kueue ignores {' and '.join(off)}, so such jobs bypass the quota.",
             [f"integrations.frameworks lacks {INTEGRATIONS[kind]}" for kind in off],
             "A deploy turns them on, and restarts Kueue.",
-            scene.deploy(),
+            cluster.deploy(),
             breaks=[INTEGRATIONS[kind] for kind in off],
         )
 
 
 @rule("volcano-queue-closed", "volcano")
-def volcano_queue_closed(scene: Scene) -> Iterator[Finding]:
-    wanted = {"default", *(queue.name for queue in scene.settings.volcano_queues)}
-    for queue in scene.all("Queue"):
+def volcano_queue_closed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    wanted = {"default", *(queue.name for queue in cluster.settings.volcano_queues)}
+    for queue in cluster.all("Queue"):
         if name_of(queue) in wanted and (state := dig(queue, "status", "state")) != "Open":
             yield Finding(
                 subject(queue),
@@ -165,6 +163,6 @@ def volcano_queue_closed(scene: Scene) -> Iterator[Finding]:
                 "Open it." if state else "Volcano's controllers give a new queue its state.",
                 shlex.join(["vcctl", "queue", "operate", "-a", "open", "-n", name_of(queue)])
                 if state
-                else scene.kubectl("describe", on=queue),
+                else cluster.kubectl("describe", on=queue),
                 needs=[] if state else ["volcano"],
             )

@@ -2,37 +2,34 @@
 
 from collections.abc import Iterator
 
-from mlrack.doctor.cases import saying
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.layout import is_watched
-from mlrack.doctor.scene import Scene, name_of, subject
-from mlrack.kube.objects import Obj, Ref, annotations, dig
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.troubled_pods import saying
+from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of
 
 _DEFAULT = "storageclass.kubernetes.io/is-default-class"
 
 
-def _pending(scene: Scene) -> Iterator[Obj]:
-    for claim in scene.all("PersistentVolumeClaim"):
-        if dig(claim, "status", "phase") != "Bound" and is_watched(scene, claim):
+def _pending(cluster: ClusterSnapshot) -> Iterator[Obj]:
+    for claim in cluster.all("PersistentVolumeClaim"):
+        if dig(claim, "status", "phase") != "Bound" and is_watched(cluster, claim):
             yield claim
 
 
 @rule("no-default-storage-class")
-def no_default_storage_class(scene: Scene) -> Iterator[Finding]:
-    if any(annotations(found).get(_DEFAULT) == "true" for found in scene.all("StorageClass")):
+def no_default_storage_class(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    if any(annotations(found).get(_DEFAULT) == "true" for found in cluster.all("StorageClass")):
         return
-    waiting = [
-        subject(claim)
-        for claim in _pending(scene)
-        if "storageClassName" not in claim["spec"] and not claim["spec"].get("volumeName")
-    ]
-    if waiting or scene.enabled("local_path"):
+    classless = (claim for claim in _pending(cluster) if "storageClassName" not in claim["spec"])
+    waiting = [subject(claim) for claim in classless if not claim["spec"].get("volumeName")]
+    if waiting or cluster.enabled("local_path"):
         yield Finding(
             "StorageClass",
             "There is no default storage class, so claims that name none stay Pending.",
             [f"no class has {_DEFAULT}", *(f"{claim} is Pending" for claim in waiting[:3])],
             "With local_path_enabled, a deploy makes local-path the default.",
-            scene.deploy(),
+            cluster.deploy(),
             breaks=waiting,
             needs=["local_path"],
             absence=not waiting,
@@ -40,24 +37,26 @@ def no_default_storage_class(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("storage-class-missing")
-def storage_class_missing(scene: Scene) -> Iterator[Finding]:
-    for claim in _pending(scene):
+def storage_class_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for claim in _pending(cluster):
         name = claim["spec"].get("storageClassName")
-        if name and not claim["spec"].get("volumeName") and not scene.find("StorageClass", name):
+        if name and not claim["spec"].get("volumeName") and not cluster.find("StorageClass", name):
             yield Finding(
                 subject(claim),
                 f"It asks for the storage class {name}, which does not exist.",
-                [f"the classes: {', '.join(map(name_of, scene.all('StorageClass'))) or 'none'}"],
+                [f"the classes: {', '.join(map(name_of, cluster.all('StorageClass'))) or 'none'}"],
                 "Create the class, or make the claim again with another.",
-                scene.kubectl("get", "storageclass"),
+                cluster.kubectl("get", "storageclass"),
                 needs=[subject(claim), *(["local_path"] if name == "local-path" else [])],
             )
 
 
 @rule("volume-released")
-def volume_released(scene: Scene) -> Iterator[Finding]:
-    released = [v for v in scene.all("PersistentVolume") if dig(v, "status", "phase") == "Released"]
-    for claim in _pending(scene):
+def volume_released(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    released = [
+        v for v in cluster.all("PersistentVolume") if dig(v, "status", "phase") == "Released"
+    ]
+    for claim in _pending(cluster):
         for volume in released:
             former = dig(volume, "spec", "claimRef", default={})
             same = (former.get("namespace"), former.get("name")) == Ref.of(claim)[2:]
@@ -70,17 +69,17 @@ def volume_released(scene: Scene) -> Iterator[Finding]:
                     "Its volume still belongs to an earlier claim, which was deleted.",
                     [f"{subject(volume)} is Released"],
                     "Free the volume for this claim. Its data stays.",
-                    scene.kubectl("patch", "-p", patch, on=volume),
+                    cluster.kubectl("patch", "-p", patch, on=volume),
                 )
 
 
 @rule("claim-unbound")
-def claim_unbound(scene: Scene) -> Iterator[Finding]:
-    for claim in _pending(scene):
+def claim_unbound(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for claim in _pending(cluster):
         node = annotations(claim).get("volume.kubernetes.io/selected-node")
-        said = [f"{e.get('reason')}: {e.get('message')}" for e in scene.events(claim)[:1]]
+        said = [f"{e.get('reason')}: {e.get('message')}" for e in cluster.events(claim)[:1]]
         # With no node chosen and no warning, it is waiting for its first pod.
-        if said or (node and scene.age(claim["metadata"]["creationTimestamp"]) > 300):
+        if said or (node and cluster.age(claim["metadata"]["creationTimestamp"]) > 300):
             local = claim["spec"].get("storageClassName") == "local-path"
             yield Finding(
                 subject(claim),
@@ -88,7 +87,7 @@ def claim_unbound(scene: Scene) -> Iterator[Finding]:
                 said or [f"it is Pending for a pod on {node}"],
                 "Read the provisioner's log. With SELinux, local-path's folder needs the type "
                 "container_file_t.",
-                scene.kubectl("describe", on=claim),
+                cluster.kubectl("describe", on=claim),
                 needs=[
                     *(subject(claim), f"volumes on {node}"),
                     *(["local_path", "new pods in local-path-storage"] if local else []),
@@ -97,34 +96,33 @@ def claim_unbound(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("mount-failed")
-def mount_failed(scene: Scene) -> Iterator[Finding]:
-    for case, evidence in saying(
-        scene, r"mount failed: exit status|FailedAttachVolume|CSI drivers"
-    ):
-        if dig(case.pod, "status", "phase") != "Pending" or case.container:
+def mount_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    pattern = r"mount failed: exit status|FailedAttachVolume|CSI drivers"
+    for troubled, evidence in saying(cluster, pattern):
+        if dig(troubled.pod, "status", "phase") != "Pending" or troubled.container:
             continue
         if "helper program" in evidence[-1]:
-            cause = f"{case.node} has no NFS client."
+            cause = f"{troubled.node} has no NFS client."
             remedy = "Install nfs-common or nfs-utils. With shared_storage set, a deploy does."
         else:
             cause = "A volume cannot be mounted."
             remedy = "Check that the node reaches the server, and that the export allows it."
-        yield case.finding(cause, evidence, remedy, needs=[f"mounts on {case.node}"])
+        yield troubled.finding(cause, evidence, remedy, needs=[f"mounts on {troubled.node}"])
 
 
 @rule("efs-outside-aws")
-def efs_outside_aws(scene: Scene) -> Iterator[Finding]:
-    driver = scene.find("DaemonSet", "efs-csi-node", "kube-system")
+def efs_outside_aws(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    driver = cluster.find("DaemonSet", "efs-csi-node", "kube-system")
     if not driver or dig(driver, "status", "numberReady"):
         return
-    nodes = scene.all("Node")
+    nodes = cluster.all("Node")
     if not any(dig(node, "spec", "providerID", default="").startswith("aws:") for node in nodes):
-        pods = [pod for pod in scene.all("Pod") if name_of(pod).startswith("efs-csi-")]
+        pods = [pod for pod in cluster.all("Pod") if name_of(pod).startswith("efs-csi-")]
         yield Finding(
             subject(driver),
             "The EFS driver needs EC2's metadata, and these nodes are not in AWS.",
             ["none of its pods is ready", "no node has an AWS provider ID"],
             "Mount the file system as plain NFS, at the address of a mount target.",
-            scene.kubectl("describe", on=driver),
+            cluster.kubectl("describe", on=driver),
             breaks=[*map(subject, pods), *(f"mounts on {name_of(node)}" for node in nodes)],
         )

@@ -2,49 +2,43 @@
 
 from collections.abc import Iterator
 
-from mlrack.doctor.cases import owner_of
 from mlrack.doctor.finding import Finding, rule
-from mlrack.doctor.scene import Scene, name_of, subject
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.troubled_pods import owner_of
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import MANAGER, Obj, annotations, dig, is_true
+from mlrack.kube.names import MANAGER
+from mlrack.kube.objects import Obj, annotations, dig, is_true, name_of
 from mlrack.yamlfile import parse_documents
 
 _DEX = "Deployment/auth/dex"
 
 
-def _dex_config(scene: Scene) -> Obj | None:
-    return (
-        scene.get("ConfigMap", "dex", "auth") if scene.find("Deployment", "dex", "auth") else None
-    )
+def _dex_config(cluster: ClusterSnapshot) -> Obj | None:
+    return cluster.find("Deployment", "dex", "auth") and cluster.get("ConfigMap", "dex", "auth")
 
 
-def _dex_pods(scene: Scene) -> list[Obj]:
-    return [pod for pod in scene.all("Pod") if owner_of(pod) == _DEX]
+def _dex_pods(cluster: ClusterSnapshot) -> list[Obj]:
+    return [pod for pod in cluster.all("Pod") if owner_of(pod) == _DEX]
 
 
 @rule("dex-config")
-def dex_config(scene: Scene) -> Iterator[Finding]:
-    if not (config := _dex_config(scene)):
+def dex_config(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    if not (config := _dex_config(cluster)):
         return
     try:
         documents = parse_documents(dig(config, "data", "config.yaml", default=""), "config.yaml")
         users = dig(next(iter(documents), {}), "staticPasswords", default=[])
-        faults = [
-            f"{user.get('email')} has neither hash nor hashFromEnv"
-            for user in users
-            if not (user.get("hash") or user.get("hashFromEnv"))
-        ]
+        bare = (user for user in users if not (user.get("hash") or user.get("hashFromEnv")))
+        faults = [f"{user.get('email')} has neither hash nor hashFromEnv" for user in bare]
     except MlrackError as error:
         users, faults = [], [error.cause]
-    command = scene.kubectl("edit", on=config)
+    command = cluster.kubectl("edit", on=config)
     if faults:
         cause = "Dex does not start with this configuration, and then nobody can log in."
-        breaks = ["Dex's configuration", *map(subject, _dex_pods(scene))]
+        breaks = ["Dex's configuration", *map(subject, _dex_pods(cluster))]
         yield Finding(subject(config), cause, faults, "Correct it.", command, breaks)
-    if any(
-        user.get("hashFromEnv") == "DEX_USER_PASSWORD" and user.get("email") == "user@example.com"
-        for user in users
-    ):
+    accounts = [(user.get("email"), user.get("hashFromEnv")) for user in users]
+    if ("user@example.com", "DEX_USER_PASSWORD") in accounts:
         yield Finding(
             subject(config),
             "Kubeflow's default account is still there, and its first password is public.",
@@ -56,12 +50,12 @@ def dex_config(scene: Scene) -> Iterator[Finding]:
 
 
 @rule("dex-not-restarted")
-def dex_not_restarted(scene: Scene) -> Iterator[Finding]:
-    if not (config := _dex_config(scene)):
+def dex_not_restarted(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    if not (config := _dex_config(cluster)):
         return
     writes = dig(config, "metadata", "managedFields", default=[])
     changed = max((w.get("time", "") for w in writes if "f:data" in w["fieldsV1"]), default="")
-    for pod in _dex_pods(scene):
+    for pod in _dex_pods(cluster):
         statuses = dig(pod, "status", "containerStatuses", default=[{}])
         started = dig(statuses[0], "state", "running", "startedAt")
         # A deploy's own writes need no look: it restarts Dex whenever they change anything.
@@ -72,34 +66,32 @@ def dex_not_restarted(scene: Scene) -> Iterator[Finding]:
                 "Dex reads its users only as it starts, and they have changed since.",
                 [f"{subject(config)} changed at {changed}; Dex started at {started}"],
                 "Restart it.",
-                scene.kubectl("-n", "auth", "rollout", "restart", "deployment/dex"),
+                cluster.kubectl("-n", "auth", "rollout", "restart", "deployment/dex"),
                 needs=["Dex's configuration"],
             )
 
 
 @rule("profile-failed")
-def profile_failed(scene: Scene) -> Iterator[Finding]:
-    for profile in scene.all("Profile"):
+def profile_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for profile in cluster.all("Profile"):
         owner = dig(profile, "spec", "owner", "name")
-        namespace = scene.find("Namespace", name_of(profile))
+        namespace = cluster.find("Namespace", name_of(profile))
         if namespace and annotations(namespace).get("owner") != owner:
             yield Finding(
                 subject(profile),
                 "Its namespace has another owner, so the Profile controller leaves it alone.",
                 [f"the Profile says {owner}, the namespace {annotations(namespace).get('owner')}"],
                 "Hand the namespace over. Deleting the Profile would delete its data.",
-                scene.kubectl(
+                cluster.kubectl(
                     "annotate", "--overwrite", "namespace", name_of(profile), f"owner={owner}"
                 ),
             )
-        elif not namespace and scene.age(profile["metadata"]["creationTimestamp"]) > 60:
+        elif not namespace and cluster.age(profile["metadata"]["creationTimestamp"]) > 60:
             yield Finding(
                 subject(profile),
                 "The Profile controller has not made its namespace.",
                 [f"there is no namespace {name_of(profile)}"],
                 "Check that the controller runs. It crashes without Istio's CRDs.",
-                scene.kubectl(
-                    "-n", "kubeflow", "logs", "deployment/profiles-deployment", "--all-containers"
-                ),
+                cluster.logs_of("kubeflow", "profiles-deployment", "--all-containers"),
                 needs=["pods of Deployment/kubeflow/profiles-deployment"],
             )

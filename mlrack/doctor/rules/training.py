@@ -2,103 +2,112 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from decimal import Decimal
 
-from mlrack.doctor.cases import RECENT
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.jobs import JOB_KINDS, JUST_CREATED, Job, all_jobs, open_jobs, runtime_of
 from mlrack.doctor.layout import is_watched
 from mlrack.doctor.quota import excess
-from mlrack.doctor.refusals import is_suspended
 from mlrack.doctor.runtimes import runtime_faults, runtime_missing, uses_volcano
-from mlrack.doctor.scene import Scene, name_of, namespace_of, subject
-from mlrack.gpus import has_ended
-from mlrack.kube.objects import Obj, annotations, condition, dig, is_true
-from mlrack.kube.quantity import parse_quantity
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.troubled_pods import RECENT
+from mlrack.kube.amounts import amounts
+from mlrack.kube.jobs import is_suspended
+from mlrack.kube.objects import (
+    Obj,
+    annotations,
+    condition,
+    dig,
+    is_true,
+    name_of,
+    namespace_of,
+    owners,
+)
+from mlrack.kube.pods import has_ended
 
 SIDECAR = "istio-proxy"
 _GROUP_NAME = "scheduling.k8s.io/group-name"
 
 
 @rule("runtime-missing", "trainer_v2")
-def runtime_ref_missing(scene: Scene) -> Iterator[Finding]:
-    for job in all_jobs(scene):
+def runtime_ref_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in all_jobs(cluster):
         if job.kind == "TrainJob" and not job.owned("JobSet"):
-            yield from runtime_missing(scene, job.obj)
+            yield from runtime_missing(cluster, job.obj)
 
 
 @rule("runtime-wrong", "trainer_v2")
-def runtime_wrong(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene, "TrainJob"):
-        yield from runtime_faults(scene, job.obj)
+def runtime_wrong(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster, "TrainJob"):
+        yield from runtime_faults(cluster, job.obj)
 
 
 @rule("default-scheduler", "volcano")
-def default_scheduler(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene, "TrainJob"):
+def default_scheduler(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster, "TrainJob"):
         pods = [p for p in job.owned("Pod") if p["spec"].get("schedulerName") != "volcano"]
-        if pods and (job.owned("PodGroup") or uses_volcano(runtime_of(scene, job.obj)[1])):
+        if pods and (job.owned("PodGroup") or uses_volcano(runtime_of(cluster, job.obj)[1])):
             yield Finding(
                 job.subject,
                 "Its pods go to the default scheduler, which knows no gangs.",
                 [f"{subject(pods[0])} says schedulerName: {pods[0]['spec'].get('schedulerName')}"],
                 "The runtime's pod must say schedulerName: volcano. Then submit the job again.",
-                scene.kubectl("get", "-o", "yaml", on=pods[0]),
+                cluster.kubectl("get", "-o", "yaml", on=pods[0]),
                 needs=[job.subject],
             )
 
 
 @rule("podgroup-missing", "volcano")
-def podgroup_missing(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene, "TrainJob"):
-        if job.is_new or is_suspended(job.obj) or not uses_volcano(runtime_of(scene, job.obj)[1]):
+def podgroup_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster, "TrainJob"):
+        if job.is_new or is_suspended(job.obj) or not uses_volcano(runtime_of(cluster, job.obj)[1]):
             continue
-        if not scene.find("PodGroup", name_of(job.obj), namespace_of(job.obj)):
-            warnings = [event.get("message", "") for event in scene.events(job.obj)]
-            manager = "deployment/kubeflow-trainer-controller-manager"
+        if not cluster.find("PodGroup", name_of(job.obj), namespace_of(job.obj)):
+            warnings = [event.get("message", "") for event in cluster.events(job.obj)]
             yield Finding(
                 job.subject,
                 "Trainer has made no PodGroup for it, so Volcano does not schedule its pods.",
                 ["its runtime has podGroupPolicy.volcano", *warnings[:1]],
                 "If Volcano came after Trainer, restart Trainer. Otherwise read its log.",
-                scene.kubectl("-n", "kubeflow-system", "logs", manager),
+                cluster.logs_of("kubeflow-system", "kubeflow-trainer-controller-manager"),
                 breaks=job.subjects,
                 needs=["trainer_v2", "volcano"],
             )
 
 
-def _waiting_groups(scene: Scene) -> Iterator[tuple[Obj, list[Obj]]]:
+def _waiting_groups(cluster: ClusterSnapshot) -> Iterator[tuple[Obj, list[Obj]]]:
     """PodGroups that do not run yet, with their pods."""
     members: dict[tuple[str, str], list[Obj]] = {}
-    for pod in scene.all("Pod"):
-        members.setdefault((namespace_of(pod), annotations(pod).get(_GROUP_NAME, "")), []).append(
-            pod
-        )
-    wanted = {
-        name for job in open_jobs(scene) if not is_suspended(job.obj) for name in job.subjects
-    }
-    for group in scene.all("PodGroup"):
+    for pod in cluster.all("Pod"):
+        group_name = annotations(pod).get(_GROUP_NAME, "")
+        members.setdefault((namespace_of(pod), group_name), []).append(pod)
+    released = (job for job in open_jobs(cluster) if not is_suspended(job.obj))
+    wanted = {name for job in released for name in job.subjects}
+    for group in cluster.all("PodGroup"):
         pods = members.get((namespace_of(group), name_of(group)), [])
         waits = dig(group, "status", "phase") not in ("Running", "Completed")
         # A job that is suspended or over keeps its PodGroup, without pods.
-        lone = not dig(group, "metadata", "ownerReferences")
+        lone = not owners(group)
         if waits and (lone or subject(group) in wanted or not all(map(has_ended, pods))):
             yield group, pods
 
 
 def _group_finding(
-    scene: Scene, group: Obj, pods: list[Obj], cause: str, evidence: list[str], remedy: str
+    cluster: ClusterSnapshot,
+    group: Obj,
+    pods: list[Obj],
+    cause: str,
+    evidence: list[str],
+    remedy: str,
 ) -> Finding:
-    owners = dig(group, "metadata", "ownerReferences", default=[])
     return Finding(
         subject(group),
         cause,
         evidence,
         remedy,
-        scene.kubectl("describe", on=group),
+        cluster.kubectl("describe", on=group),
         breaks=[
             *(f"scheduling {subject(pod)}" for pod in pods),
-            *(f"pods of {o['kind']}/{namespace_of(group)}/{o['name']}" for o in owners),
+            *(f"pods of {o['kind']}/{namespace_of(group)}/{o['name']}" for o in owners(group)),
         ],
         needs=["volcano", f"Queue/{_queue_of(group)}"],
     )
@@ -108,34 +117,30 @@ def _queue_of(group: Obj) -> str:
     return str(dig(group, "spec", "queue") or "default")
 
 
-def _amounts(quantities: Obj) -> dict[str, Decimal]:
-    return {name: parse_quantity(amount) for name, amount in quantities.items()}
-
-
 @rule("podgroup-queue", "volcano")
-def podgroup_queue(scene: Scene) -> Iterator[Finding]:
-    for group, pods in _waiting_groups(scene):
+def podgroup_queue(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for group, pods in _waiting_groups(cluster):
         name = _queue_of(group)
-        queue = scene.find("Queue", name)
-        asked = _amounts(dig(group, "spec", "minResources", default={}))
+        queue = cluster.find("Queue", name)
+        asked = amounts(dig(group, "spec", "minResources"))
         if dig(queue, "status", "state") != "Open":
             state = f"is {dig(queue, 'status', 'state')}" if queue else "does not exist"
             cause = f"Its Volcano queue {name} is not there to take it."
             remedy = "Name another queue, or add this one to volcano_queues."
-            yield _group_finding(scene, group, pods, cause, [f"Queue {name} {state}"], remedy)
-        elif over := excess(asked, _amounts(dig(queue, "spec", "capability", default={}))):
+            yield _group_finding(cluster, group, pods, cause, [f"Queue {name} {state}"], remedy)
+        elif over := excess(asked, amounts(dig(queue, "spec", "capability"))):
             cause = f"The gang is larger than the capability of the Volcano queue {name}."
             remedy = "Ask for less, or raise the capability in volcano_queues."
-            yield _group_finding(scene, group, pods, cause, over, remedy)
+            yield _group_finding(cluster, group, pods, cause, over, remedy)
 
 
 @rule("gang-waiting", "volcano")
-def gang_waiting(scene: Scene) -> Iterator[Finding]:
-    for group, pods in _waiting_groups(scene):
+def gang_waiting(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for group, pods in _waiting_groups(cluster):
         least = dig(group, "spec", "minMember", default=0)
         said = condition(group, "Unschedulable").get("message", "")
         evidence = [f"minMember is {least}, and it has {len(pods)} pods", said]
-        old = scene.age(group["metadata"]["creationTimestamp"]) > JUST_CREATED
+        old = cluster.age(group["metadata"]["creationTimestamp"]) > JUST_CREATED
         # Volcano's own jobs get their pods only once the queue has room.
         early = not pods and dig(group, "status", "phase") == "Pending"
         if len(pods) < least and (old or said) and not early:
@@ -148,32 +153,31 @@ def gang_waiting(scene: Scene) -> Iterator[Finding]:
             needs = ["GPUs", *(f"GPUs for {subject(pod)}" for pod in pods)]
         else:
             continue
-        found = _group_finding(scene, group, pods, cause, evidence, remedy)
+        found = _group_finding(cluster, group, pods, cause, evidence, remedy)
         yield replace(found, needs=[*found.needs, subject(group), *needs])
 
 
 @rule("sidecar-keeps-job")
-def sidecar_keeps_job(scene: Scene) -> Iterator[Finding]:
-    for pod in scene.all("Pod"):
-        states = {
-            s["name"]: s.get("state", {}) for s in dig(pod, "status", "containerStatuses") or []
-        }
+def sidecar_keeps_job(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for pod in cluster.all("Pod"):
+        statuses = dig(pod, "status", "containerStatuses") or []
+        states = {status["name"]: status.get("state", {}) for status in statuses}
         proxy = states.pop(SIDECAR, {})
         done = states and all("terminated" in state for state in states.values())
         once = pod["spec"].get("restartPolicy") != "Always"
-        if "running" in proxy and done and once and is_watched(scene, pod):
+        if "running" in proxy and done and once and is_watched(cluster, pod):
             yield Finding(
                 subject(pod),
                 "Its work is done, but Istio's sidecar keeps the pod, and so the job, Running.",
                 [f"{', '.join(states)} ended, and {SIDECAR} runs"],
                 'Give the pod template the annotation sidecar.istio.io/inject: "false".',
-                scene.kubectl("logs", "-c", next(iter(states)), on=pod),
+                cluster.kubectl("logs", "-c", next(iter(states)), on=pod),
             )
 
 
 @rule("job-failed")
-def job_failed(scene: Scene) -> Iterator[Finding]:
-    for job in all_jobs(scene):
+def job_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in all_jobs(cluster):
         state = dig(job.obj, "status", "state", default={})
         if is_true(job.obj, "Failed"):
             failure = condition(job.obj, "Failed")
@@ -181,21 +185,21 @@ def job_failed(scene: Scene) -> Iterator[Finding]:
             failure = state
         else:
             continue
-        if scene.age(failure.get("lastTransitionTime")) < RECENT or job.subject in scene.focus:
+        if cluster.age(failure.get("lastTransitionTime")) < RECENT or job.subject in cluster.focus:
             yield Finding(
                 job.subject,
                 "The job has failed.",
                 [f"{failure.get('reason', 'Failed')}: {failure.get('message', 'no message')}"],
                 "Correct what the message names, and submit it again.",
-                scene.kubectl("describe", on=job.obj),
+                cluster.kubectl("describe", on=job.obj),
                 needs=job.subjects,
             )
 
 
 @rule("job-suspended")
-def job_suspended(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene):
-        if is_suspended(job.obj) and not (job.queue and scene.serves("Workload")):
+def job_suspended(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster):
+        if is_suspended(job.obj) and not (job.queue and cluster.serves("Workload")):
             patch = '{"suspend":false}'
             patch = f'{{"runPolicy":{patch}}}' if "runPolicy" in job.obj["spec"] else patch
             yield Finding(
@@ -203,27 +207,27 @@ def job_suspended(scene: Scene) -> Iterator[Finding]:
                 "It is suspended and in no queue, so nothing will start it.",
                 ["suspend is true, and Kueue does not manage it"],
                 "Resume it.",
-                scene.kubectl("patch", "--type=merge", "-p", f'{{"spec":{patch}}}', on=job.obj),
+                cluster.kubectl("patch", "--type=merge", "-p", f'{{"spec":{patch}}}', on=job.obj),
                 needs=["kueue"] if job.queue else [],
-                normal=job.subject not in scene.focus,
+                normal=job.subject not in cluster.focus,
             )
 
 
 @rule("job-without-pods")
-def job_without_pods(scene: Scene) -> Iterator[Finding]:
-    for job in open_jobs(scene):
+def job_without_pods(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for job in open_jobs(cluster):
         if not (is_suspended(job.obj) or _just_started(job) or job.owned("Pod")):
-            warnings = [e.get("message", "") for member in job.family for e in scene.events(member)]
+            warnings = [e.get("message", "") for each in job.family for e in cluster.events(each)]
             yield Finding(
                 job.subject,
                 "Its controller has made no pod for it.",
                 warnings[:2] or [f"created at {job.obj['metadata']['creationTimestamp']}"],
                 "Its events, or its controller's log, should say why.",
-                scene.kubectl("describe", on=job.obj),
+                cluster.kubectl("describe", on=job.obj),
                 needs=[*job.subjects, f"pods of {job.subject}", JOB_KINDS[job.kind]],
             )
 
 
 def _just_started(job: Job) -> bool:
     changes = (c.get("lastTransitionTime") for c in dig(job.obj, "status", "conditions") or [])
-    return job.is_new or any(job.scene.age(at) < JUST_CREATED for at in filter(None, changes))
+    return job.is_new or any(job.cluster.age(at) < JUST_CREATED for at in filter(None, changes))

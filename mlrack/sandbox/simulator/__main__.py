@@ -18,14 +18,8 @@ from mlrack.sandbox.simulator.egress import Egress
 from mlrack.sandbox.simulator.world import World
 from mlrack.sandbox.state import FILE, STEP_LOCK
 
-_STEPS = (
-    kubelet.step,
-    webhook_certificates.step,
-    gpu_operator.step,
-    local_path.step,
-    queues.step_kueue,
-    queues.step_volcano,
-)
+_STEPS = [each.step for each in (kubelet, webhook_certificates, gpu_operator, local_path)]
+_STEPS += [queues.step_kueue, queues.step_volcano]
 
 
 def _step(world: World) -> None:

@@ -11,8 +11,10 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import urlsplit
 
-from mlrack.kube.objects import Obj, dig, labels
-from mlrack.sandbox.certificates import Authority, Pair
+from trustme import CA
+
+from mlrack.kube.objects import Obj, dig, name_of, selects
+from mlrack.sandbox.certificates import Pair, issue
 from mlrack.sandbox.nodes import KUBELET_PORT
 from mlrack.sandbox.simulator import reviews
 from mlrack.sandbox.simulator.kubelet import NOT_EXECUTED
@@ -31,7 +33,7 @@ class Egress(socketserver.ThreadingUnixStreamServer):
         super().__init__(path, _Handler)
         self.world = world
         self._synced = synced
-        self._unverified = Authority("sandbox").for_server("localhost")
+        self._unverified = issue(CA(), "localhost")
 
     def certificate_at(self, target: str) -> Pair | None:
         """What the program behind `host:port` presents. None where nothing listens there."""
@@ -41,7 +43,7 @@ class Egress(socketserver.ThreadingUnixStreamServer):
             return self._unverified
         for service in self.world.all("Service"):
             if dig(service, "spec", "clusterIP") == address and (pod := self._backend(service)):
-                if service["metadata"]["name"] == "kueue-visibility-server":
+                if name_of(service) == "kueue-visibility-server":
                     return self._unverified
                 return served_by(self.world, pod)
         return None
@@ -50,14 +52,8 @@ class Egress(socketserver.ThreadingUnixStreamServer):
         self.world.complain("A connection from the API server broke.")
 
     def _backend(self, service: Obj) -> Obj | None:
-        selector = dig(service, "spec", "selector", default={})
-        for pod in self.world.all("Pod") if selector else []:
-            if (
-                pod["metadata"]["namespace"] == service["metadata"]["namespace"]
-                and selector.items() <= labels(pod).items()
-                and is_serving(pod)
-                and deployment_of(pod) in WEBHOOKS
-            ):
+        for pod in self.world.all("Pod"):
+            if selects(service, pod) and is_serving(pod) and deployment_of(pod) in WEBHOOKS:
                 delay = by_prefix(self.world.state().webhook_delay, pod)
                 ready_for = time.time() - self.world.ready_since(pod)
                 if ready_for >= (_DEFAULT_DELAY if delay is None else delay):
@@ -96,7 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         if not self._still_listening():
             return
         if path.startswith("/containerLogs/"):
-            self._answer(200, f"{NOT_EXECUTED}\n", "text/plain")
+            pod = {"metadata": {"name": path.split("/")[3]}}
+            log = by_prefix(self.server.world.state().pod_logs, pod)
+            self._answer(200, f"{NOT_EXECUTED}\n" if log is None else log, "text/plain")
         elif found := reviews.discovery(path):
             self._answer(200, json.dumps(found))
         else:

@@ -6,18 +6,43 @@ from typing import NamedTuple
 
 import yaml
 
-from mlrack.kube.objects import Obj, annotations, dig, labels
+from mlrack.kube.objects import Obj, annotations, dig, labels, namespace_of
 from mlrack.sandbox.nodes import GPUS, PRODUCT
 from mlrack.sandbox.simulator.world import World
 
 GPU = "nvidia.com/gpu"
 #: How many of a MIG profile fit on one GPU, by its compute slices.
 _FIT = {"1": 7, "2": 3, "3": 2, "4": 1, "7": 1}
+_FAMILIES = {
+    "maxwell": r"GTX-9\d\d\b",
+    "pascal": r"GTX-10\d\d|\bP\d+\b",
+    "volta": r"V100",
+    "ampere": r"\bA\d+\b|RTX-30",
+    "blackwell": r"\bB\d00\b|RTX-50",
+}
 
 
 class Devices(NamedTuple):
     resources: dict[str, int]
     labels: dict[str, str]
+
+
+def family_of(node: Obj) -> str:
+    product = annotations(node)[PRODUCT]
+    return next((name for name, known in _FAMILIES.items() if re.search(known, product)), "hopper")
+
+
+def fails_cuda_test(world: World, pod: Obj) -> bool:
+    """From v26.7 the validator's test is built with a CUDA that has no code for older GPUs."""
+    node = world.get("Node", pod["spec"].get("nodeName", ""))
+    return any(
+        step["name"] == "cuda-validation"
+        and not re.search(r":v(25\.|26\.3\.)", step["image"])
+        and {"name": "WITH_WORKLOAD", "value": "false"} not in (step.get("env") or [])
+        and node is not None
+        and family_of(node) in ("maxwell", "pascal", "volta")
+        for step in pod["spec"].get("initContainers") or []
+    )
 
 
 def can_mig(node: Obj) -> bool:
@@ -51,21 +76,14 @@ def devices(world: World, policy: Obj, plugin: Obj, node: Obj) -> Devices:
             suffix = ".shared" if sharing.get("renameByDefault") else ""
             resources[name + suffix] = resources.pop(name) * replicas
             if name == GPU:
-                found.update(
-                    {"gpu.replicas": str(replicas), "gpu.sharing-strategy": "time-slicing"}
-                )
+                found |= {"gpu.replicas": str(replicas), "gpu.sharing-strategy": "time-slicing"}
                 product += "" if suffix else "-SHARED"
     driver = str(dig(policy, "spec", "driver", "version", default="580.105.08"))
     if re.fullmatch(r"[\d.]*\d", driver):
         found["cuda.driver-version.full"] = driver
         found["cuda.driver-version.major"] = found["cuda.driver.major"] = driver.split(".")[0]
-    found.update(
-        {
-            "gpu.count": str(count),
-            "gpu.product": product,
-            "gpu.memory": str(_gigabytes(node) * 1024),
-        }
-    )
+    found |= {"gpu.count": str(count), "gpu.product": product}
+    found["gpu.memory"] = str(_gigabytes(node) * 1024)
     return Devices(resources, {f"nvidia.com/{key}": value for key, value in found.items()})
 
 
@@ -75,7 +93,7 @@ def _gigabytes(node: Obj) -> int:
 
 
 def _document(world: World, pod: Obj, config_map: str, key: str) -> Obj:
-    found = world.get("ConfigMap", config_map, pod["metadata"]["namespace"])
+    found = world.get("ConfigMap", config_map, namespace_of(pod))
     try:
         return dict(yaml.safe_load(dig(found, "data", key, default="")) or {})
     except (yaml.YAMLError, TypeError, ValueError):
@@ -91,9 +109,7 @@ def _plugin_config(world: World, plugin: Obj, node: Obj) -> Obj:
     memory = world.memory(plugin)
     if memory.get("key") != key:
         name = dig(volume, "configMap", "name", default="")
-        keys = dig(
-            world.get("ConfigMap", name, plugin["metadata"]["namespace"]), "data", default={}
-        )
+        keys = dig(world.get("ConfigMap", name, namespace_of(plugin)), "data", default={})
         only = next(iter(keys)) if len(keys) == 1 else ""
         memory.update(key=key, config=_document(world, plugin, name, key or only))
     return dict(memory["config"])

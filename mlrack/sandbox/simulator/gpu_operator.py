@@ -3,10 +3,10 @@
 import json
 import time
 
-from mlrack.kube.objects import Obj, annotations, dig, digest, labels
+from mlrack.kube.objects import Obj, annotations, dig, digest, is_deleted, labels, name_of, owners
 from mlrack.sandbox.nodes import GPUS
-from mlrack.sandbox.simulator.gpu_devices import can_mig, devices
-from mlrack.sandbox.simulator.world import World, is_deleted, is_serving, new_condition, set_status
+from mlrack.sandbox.simulator.gpu_devices import can_mig, devices, family_of
+from mlrack.sandbox.simulator.world import World, is_serving, new_condition, set_status
 
 _MANAGER = "gpu-operator"
 _PLUGIN = "nvidia-device-plugin-daemonset"
@@ -17,6 +17,8 @@ _OPERANDS = {
     _PLUGIN: ("devicePlugin", "device-plugin"),
     "nvidia-operator-validator": ("validator", "operator-validator"),
 }
+#: What a section's pods check before they start.
+_VALIDATIONS = {"toolkit": ("driver",), "validator": ("driver", "toolkit", "cuda", "plugin")}
 _DEPLOY = "nvidia.com/gpu.deploy."
 _NFD = "feature.node.kubernetes.io/"
 #: Annotation on a node: the labels and resources that we put there, and so may take away.
@@ -41,7 +43,7 @@ def step(world: World) -> None:
         if policy is None:
             _set_node(world, node, {}, {}, available=False)
         elif operator or _OURS in annotations(node):
-            _discover(world, policy, node, operands.get(node["metadata"]["name"], {}))
+            _discover(world, policy, node, operands.get(name_of(node), {}))
     if policy and operator and _has_noticed(world, policy, operator):
         _reconcile(world, policy, operator, nodes)
 
@@ -58,9 +60,9 @@ def _has_noticed(world: World, policy: Obj, operator: Obj) -> bool:
 def _collect_garbage(world: World, policy: Obj | None) -> None:
     """The real collector would, but it learns of a new kind only every half minute."""
     for obj in (*world.all("DaemonSet"), *world.all("RuntimeClass")):
-        owners = obj["metadata"].get("ownerReferences") or [{}]
-        orphan = owners[0].get("uid") != dig(policy, "metadata", "uid")
-        if owners[0].get("kind") == "ClusterPolicy" and orphan and not is_deleted(obj):
+        owner = next(iter(owners(obj)), {})
+        orphan = owner.get("uid") != dig(policy, "metadata", "uid")
+        if owner.get("kind") == "ClusterPolicy" and orphan and not is_deleted(obj):
             world.delete(obj)
 
 
@@ -73,6 +75,8 @@ def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) ->
     }
     if int(annotations(node)[GPUS]):
         wanted.update({f"{_NFD}pci-10de.present": "true", "nvidia.com/gpu.present": "true"})
+        if _PLUGIN in operands:  # Feature discovery does not wait for the validator's test.
+            wanted["nvidia.com/gpu.family"] = family_of(node)
         defaults = {_DEPLOY + label: "true" for _, label in _OPERANDS.values()}
         if current.get(f"{_DEPLOY}operands") == "false":
             defaults = {}
@@ -115,14 +119,17 @@ def _set_node(
 
 def _reconcile(world: World, policy: Obj, operator: Obj, nodes: list[Obj]) -> None:
     namespace = operator["metadata"]["namespace"]
+    if error := world.state().policy_error:
+        _set_conditions(world, policy, namespace, "ReconcileFailed", error)
+        return
     owner = {key: policy["metadata"][key] for key in ("name", "uid")}
-    owners = [{"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "controller": True, **owner}]
+    owned = [{"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "controller": True, **owner}]
     runtime_class = world.get("RuntimeClass", "nvidia")
     if dig(policy, "spec", "cdi", "nriPluginEnabled"):
         if runtime_class:
             world.delete(runtime_class)
     elif runtime_class is None:
-        metadata: Obj = {"name": "nvidia", "ownerReferences": owners}
+        metadata: Obj = {"name": "nvidia", "ownerReferences": owned}
         world.create({"kind": "RuntimeClass", "metadata": metadata, "handler": "nvidia"}, _MANAGER)
     gpu_nodes = [node for node in nodes if int(annotations(node)[GPUS])]
     waiting = []
@@ -135,7 +142,7 @@ def _reconcile(world: World, policy: Obj, operator: Obj, nodes: list[Obj]) -> No
         spec = _operand(policy, name)
         metadata = {"labels": {"app": name}, "annotations": {_HASH: digest(spec)}}
         if live is None:
-            metadata |= {"name": name, "namespace": namespace, "ownerReferences": owners}
+            metadata |= {"name": name, "namespace": namespace, "ownerReferences": owned}
             world.create({"kind": "DaemonSet", "metadata": metadata, "spec": spec}, _MANAGER)
         elif annotations(live).get(_HASH) != digest(spec):
             world.patch(live, {"metadata": metadata, "spec": spec}, _MANAGER)
@@ -143,15 +150,21 @@ def _reconcile(world: World, policy: Obj, operator: Obj, nodes: list[Obj]) -> No
             waiting.append(name)
     if not all(_OURS in annotations(node) for node in gpu_nodes):
         waiting.append("node-feature-discovery")
-    reason = "Reconciled" if gpu_nodes else "NoGPUNodes"
-    trouble = f"not ready: {', '.join(waiting)}" if waiting else ""
+    if waiting:
+        trouble = f"not ready: {', '.join(waiting)}"
+        _set_conditions(world, policy, namespace, "OperandNotReady", trouble)
+    else:
+        _set_conditions(world, policy, namespace, "Reconciled" if gpu_nodes else "NoGPUNodes")
+
+
+def _set_conditions(
+    world: World, policy: Obj, namespace: str, reason: str, error: str = ""
+) -> None:
     conditions = [
-        new_condition(policy, "Ready", not waiting, "Error" if waiting else reason),
-        new_condition(
-            policy, "Error", bool(waiting), "OperandNotReady" if waiting else "Ready", trouble
-        ),
+        new_condition(policy, "Ready", not error, "Error" if error else reason),
+        new_condition(policy, "Error", bool(error), reason if error else "Ready", error),
     ]
-    status = {"namespace": namespace, "state": "notReady" if waiting else "ready"}
+    status = {"namespace": namespace, "state": "notReady" if error else "ready"}
     set_status(world, policy, {**status, "conditions": conditions}, _MANAGER)
 
 
@@ -168,11 +181,8 @@ def _rolled_out(live: Obj | None, spec: Obj) -> bool:
 def _operand(policy: Obj, name: str) -> Obj:
     section, label = _OPERANDS[name]
     settings = dig(policy, "spec", section, default={})
-    image = "{}/{}:{}".format(
-        settings.get("repository", "nvcr.io/nvidia"),
-        settings.get("image", label),
-        settings.get("version", "sandbox"),
-    )
+    usual = {"repository": "nvcr.io/nvidia", "image": label, "version": "sandbox"}
+    image = "{repository}/{image}:{version}".format_map(usual | settings)
     config = (settings.get("config") or {}) if name == _PLUGIN else {}
     variables = [{"name": "DEFAULT_CONFIG", "value": config.get("default", "")}] if config else []
     volume = {"name": "config", "configMap": {"name": config.get("name")}}
@@ -180,6 +190,10 @@ def _operand(policy: Obj, name: str) -> Obj:
     pod = {
         "nodeSelector": {_DEPLOY + label: "true"},
         "tolerations": dig(policy, "spec", "daemonsets", "tolerations", default=gpus_only),
+        "initContainers": [
+            {"name": f"{step}-validation", "image": image, "env": dig(settings, step, "env") or []}
+            for step in _VALIDATIONS.get(section, ())
+        ],
         "containers": [
             {"name": label, "image": image, "env": variables + (settings.get("env") or [])}
         ],

@@ -4,11 +4,22 @@ import ipaddress
 import time
 from collections.abc import Iterator
 
-from mlrack.kube.objects import Obj, annotations, containers, dig, is_true, labels
+from mlrack.kube.objects import (
+    Obj,
+    annotations,
+    containers,
+    dig,
+    is_deleted,
+    is_true,
+    labels,
+    name_of,
+)
+from mlrack.kube.pods import container_statuses, has_ended
 from mlrack.sandbox.hosts import host_tree, start_toolkit
 from mlrack.sandbox.nodes import GPUS, address_of, now
 from mlrack.sandbox.simulator import webhook_certificates
-from mlrack.sandbox.simulator.world import World, by_prefix, is_deleted, new_condition
+from mlrack.sandbox.simulator.gpu_devices import fails_cuda_test
+from mlrack.sandbox.simulator.world import World, by_prefix, new_condition
 
 NOT_EXECUTED = "Scheduled, not executed: the sandbox runs no container."
 
@@ -16,14 +27,13 @@ NOT_EXECUTED = "Scheduled, not executed: the sandbox runs no container."
 _POD_ADDRESSES = ipaddress.IPv4Network("198.18.0.0/15")
 # So that a flood of pods does not keep the operators, or a pause, waiting.
 _WRITES_PER_STEP = 50
+_CRASHES = ("CrashLoopBackOff", "Init:Error")
+_LONGEST_BACK_OFF = 300
 
 
 def step(world: World) -> None:
-    nodes = {
-        node["metadata"]["name"]: node
-        for node in world.all("Node")
-        if GPUS in annotations(node) and is_true(node, "Ready")
-    }
+    simulated = (node for node in world.all("Node") if GPUS in annotations(node))
+    nodes = {name_of(node): node for node in simulated if is_true(node, "Ready")}
     writes = 0
     for pod in world.all("Pod"):
         if node := nodes.get(pod["spec"].get("nodeName")):
@@ -33,14 +43,10 @@ def step(world: World) -> None:
             return
 
 
-def _has_ended(pod: Obj) -> bool:
-    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
-
-
 def _remove(world: World, pod: Obj, node: Obj) -> bool:
     if pod["metadata"].get("deletionGracePeriodSeconds") == 0:
         return False
-    if pod["metadata"].get("finalizers") and not _has_ended(pod):
+    if pod["metadata"].get("finalizers") and not has_ended(pod):
         _report(world, pod, node, "Error", "The pod was deleted.")
     else:
         world.delete(pod)
@@ -49,10 +55,10 @@ def _remove(world: World, pod: Obj, node: Obj) -> bool:
 
 
 def _run(world: World, pod: Obj, node: Obj) -> bool:
-    if _has_ended(pod):
+    if has_ended(pod):
         return False
     wanted, message = _wanted(world, pod)
-    if wanted == _current(pod):
+    if wanted == _current(pod) and not (wanted in _CRASHES and _crashes_again(world, pod)):
         return False
     if wanted == "NotExecuted" and not webhook_certificates.finish_job(world, pod):
         return True
@@ -60,15 +66,31 @@ def _run(world: World, pod: Obj, node: Obj) -> bool:
         world.forget(pod)
     if wanted == "Running":
         if labels(pod).get("app") == "nvidia-container-toolkit-daemonset":
-            start_toolkit(host_tree(world.folder, node["metadata"]["name"]))
+            start_toolkit(host_tree(world.folder, name_of(node)))
         world.started[pod["metadata"]["uid"]] = time.time()
     _report(world, pod, node, wanted, message)
     return True
 
 
+def _crashes_again(world: World, pod: Obj) -> bool:
+    """After a back-off that doubles, as the real one's does."""
+    memory = world.memory(pod)
+    delay, due = memory.setdefault("back-off", (10, time.time() + 10))
+    if again := due <= time.time():
+        delay = min(2 * delay, _LONGEST_BACK_OFF)
+        memory["back-off"] = delay, due = delay, time.time() + delay
+    world.wake_at(due)
+    return bool(again)
+
+
 def _current(pod: Obj) -> str:
     if is_true(pod, "Ready"):
         return "Running"
+    for status in dig(pod, "status", "initContainerStatuses", default=[]):
+        if "running" in status["state"]:
+            return "Init"
+        if dig(status, "state", "waiting", "reason") == "CrashLoopBackOff":
+            return "Init:Error"
     statuses = dig(pod, "status", "containerStatuses") or [{}]
     return str(dig(statuses[0], "state", "waiting", "reason", default=""))
 
@@ -77,6 +99,10 @@ def _wanted(world: World, pod: Obj) -> tuple[str, str]:
     """The state that the pod's containers should be in, and what to say of it."""
     state, spec = world.state(), pod["spec"]
     fault = by_prefix(state.pod_faults, pod)
+    if fault in ("Init", "Init:Error") and spec.get("initContainers"):
+        return fault, ""
+    if fails_cuda_test(world, pod):
+        return "CrashLoopBackOff", "The CUDA test has no code for this GPU."
     if fault == "ImagePullBackOff":
         return fault, f'Back-off pulling image "{spec["containers"][0]["image"]}"'
     if fault == "CrashLoopBackOff":
@@ -149,14 +175,8 @@ def _record_event(world: World, pod: Obj, reason: str, message: str) -> None:
 
 
 def _container_status(container: Obj, reason: str, message: str, restarts: int) -> Obj:
-    status = {
-        "name": container["name"],
-        "image": container["image"],
-        "imageID": "",
-        "ready": reason == "Running",
-        "started": reason == "Running",
-        "restartCount": restarts,
-    }
+    status = {"name": container["name"], "image": container["image"], "imageID": ""}
+    status.update(ready=reason == "Running", started=reason == "Running", restartCount=restarts)
     times = {"startedAt": now(), "finishedAt": now()}
     if reason == "Running":
         return {**status, "state": {"running": {"startedAt": now()}}}
@@ -165,7 +185,7 @@ def _container_status(container: Obj, reason: str, message: str, restarts: int) 
         return {**status, "state": {"terminated": {**ended, **times}}}
     if reason == "CrashLoopBackOff":
         last = {"terminated": {"reason": "Error", "exitCode": 1, **times}}
-        status.update(restartCount=restarts + 5, lastState=last)
+        status.update(restartCount=restarts + 1 if restarts else 5, lastState=last)
     return {**status, "state": {"waiting": {"reason": reason, "message": message}}}
 
 
@@ -175,14 +195,15 @@ def _report(world: World, pod: Obj, node: Obj, reason: str, message: str) -> Non
     has_run = reason in ("Running", "CrashLoopBackOff") or old.get("phase") == "Running"
     phase = phases.get(reason) or ("Running" if has_run else "Pending")
     ready, initialized = reason == "Running", phase != "Pending"
-    restarts = max((c["restartCount"] for c in old.get("containerStatuses") or []), default=0)
+    restarts = max((status["restartCount"] for status in container_statuses(pod)), default=0)
     why_not = "PodCompleted" if phase == "Succeeded" else "ContainersNotReady"
     address = _POD_ADDRESSES[int(pod["metadata"]["uid"][:8], 16) % _POD_ADDRESSES.num_addresses]
     init = pod["spec"].get("initContainers") or []
-    status = {
+    step = {"Init": "Running", "Init:Error": "CrashLoopBackOff"}.get(reason)
+    status: Obj = {
         "phase": phase,
         "startTime": old.get("startTime") or now(),
-        "hostIP": address_of(node["metadata"]["name"]),
+        "hostIP": address_of(name_of(node)),
         "podIP": str(address),
         "conditions": [
             new_condition(pod, "PodScheduled", True),
@@ -192,13 +213,16 @@ def _report(world: World, pod: Obj, node: Obj, reason: str, message: str) -> Non
         ],
         "initContainerStatuses": [
             _container_status(container, "NotExecuted", NOT_EXECUTED, 0)
-            if initialized
+            if initialized and not step
             else _container_status(container, "PodInitializing", "", 0)
             for container in init
         ],
         "containerStatuses": [
-            _container_status(container, reason, message, restarts)
+            _container_status(container, "PodInitializing" if step else reason, message, restarts)
             for container in pod["spec"]["containers"]
         ],
     }
+    if step:
+        first = _container_status(init[0], step, message, restarts) | {"ready": False}
+        status["initContainerStatuses"][0] = first
     world.patch(pod, {"status": status}, "kubelet", "status")

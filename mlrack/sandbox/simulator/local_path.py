@@ -2,8 +2,8 @@
 
 import json
 
-from mlrack.kube.objects import Obj, annotations, dig
-from mlrack.sandbox.simulator.world import World, is_deleted
+from mlrack.kube.objects import Obj, annotations, dig, is_deleted, name_of, namespace_of
+from mlrack.sandbox.simulator.world import World
 
 _PROVISIONER = "rancher.io/local-path"
 _PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
@@ -18,7 +18,7 @@ def step(world: World) -> None:
         waiting = node and not claim["spec"].get("volumeName") and not is_deleted(claim)
         if node and waiting and storage_class and storage_class["provisioner"] == _PROVISIONER:
             volume = _volume(claim, storage_class, node, _root(world, pod, node))
-            if not world.get("PersistentVolume", volume["metadata"]["name"]):
+            if not world.get("PersistentVolume", name_of(volume)):
                 world.create(volume, "local-path-provisioner")
     for volume in world.all("PersistentVolume"):
         if (
@@ -31,7 +31,7 @@ def step(world: World) -> None:
 
 
 def _root(world: World, pod: Obj, node: str) -> str:
-    found = world.get("ConfigMap", "local-path-config", pod["metadata"]["namespace"])
+    found = world.get("ConfigMap", "local-path-config", namespace_of(pod))
     config = json.loads(dig(found, "data", "config.json", default="{}"))
     paths = {entry["node"]: entry["paths"] for entry in config.get("nodePathMap") or []}
     listed = paths.get(node) or paths.get("DEFAULT_PATH_FOR_NON_LISTED_NODES")
@@ -52,6 +52,6 @@ def _volume(claim: Obj, storage_class: Obj, node: str, root: str) -> Obj:
             "hostPath": {"path": f"{root}/{name}_{owner['namespace']}_{owner['name']}"},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_node]}]}},
             "persistentVolumeReclaimPolicy": storage_class["reclaimPolicy"],
-            "storageClassName": storage_class["metadata"]["name"],
+            "storageClassName": name_of(storage_class),
         },
     }

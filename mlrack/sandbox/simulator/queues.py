@@ -1,7 +1,8 @@
 """The status and finalizers of Kueue's and Volcano's queues. Nothing is ever queued."""
 
-from mlrack.kube.objects import Obj, dig, is_true
-from mlrack.sandbox.simulator.world import World, is_deleted, new_condition, set_status
+from mlrack.kube.amounts import flavors
+from mlrack.kube.objects import Obj, dig, is_deleted, is_true, name_of
+from mlrack.sandbox.simulator.world import World, new_condition, set_status
 
 _IN_USE = "kueue.x-k8s.io/resource-in-use"
 
@@ -10,12 +11,13 @@ def step_kueue(world: World) -> None:
     kinds = ("ClusterQueue", "LocalQueue", "ResourceFlavor")
     if not world.synced(*kinds) or not world.pod_of("kueue-controller-manager"):
         return
-    used = {name for queue in world.all("ClusterQueue") for name in _flavors(queue)}
+    used = {flavor["name"] for queue in world.all("ClusterQueue") for flavor in flavors(queue)}
     for flavor in world.all("ResourceFlavor"):
-        _hold(world, flavor, not is_deleted(flavor) or flavor["metadata"]["name"] in used)
+        _hold(world, flavor, not is_deleted(flavor) or name_of(flavor) in used)
     for queue in world.all("ClusterQueue"):
         if _hold(world, queue, not is_deleted(queue)) and not is_deleted(queue):
-            missing = [name for name in _flavors(queue) if not world.get("ResourceFlavor", name)]
+            names = (flavor["name"] for flavor in flavors(queue))
+            missing = [name for name in names if not world.get("ResourceFlavor", name)]
             reason = "FlavorNotFound" if missing else "Ready"
             _set_active(world, queue, reason, f"missing ResourceFlavor: {', '.join(missing)}")
     for queue in world.all("LocalQueue"):
@@ -41,15 +43,10 @@ def step_volcano(world: World) -> None:
             for name in ("root", "default")
         )
     for queue in world.all("Queue") if world.pod_of("volcano-controllers") else []:
-        if queue["metadata"]["name"] != "root" and not dig(queue, "spec", "parent"):
+        if name_of(queue) != "root" and not dig(queue, "spec", "parent"):
             world.patch(queue, {"spec": {"parent": "root"}}, "vc-controller-manager")
         elif not dig(queue, "status", "state"):
             set_status(world, queue, {"state": "Open"}, "vc-controller-manager")
-
-
-def _flavors(queue: Obj) -> list[str]:
-    groups = dig(queue, "spec", "resourceGroups", default=[])
-    return [flavor["name"] for group in groups for flavor in group.get("flavors") or []]
 
 
 def _hold(world: World, obj: Obj, held: bool) -> bool:

@@ -6,11 +6,7 @@ from mlrack.kube.objects import Obj, dig, labels
 
 _ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
 #: The container that each step of a runtime must have.
-_STEPS = {
-    "trainer": "node",
-    "dataset-initializer": "dataset-initializer",
-    "model-initializer": "model-initializer",
-}
+_STEPS = {"trainer": "node"} | {step: step for step in ("dataset-initializer", "model-initializer")}
 _VISIBILITY = "visibility.kueue.x-k8s.io"
 
 
@@ -33,12 +29,9 @@ def discovery(path: str) -> Obj | None:
     if group != _VISIBILITY or not version or "/" in version:
         return None
     queues = {"name": "clusterqueues", "singularName": "", "kind": "ClusterQueue"}
-    return {
-        "apiVersion": "v1",
-        "kind": "APIResourceList",
-        "groupVersion": f"{group}/{version}",
-        "resources": [{**queues, "namespaced": False, "verbs": []}],
-    }
+    resources = [{**queues, "namespaced": False, "verbs": []}]
+    listed = {"groupVersion": f"{group}/{version}", "resources": resources}
+    return {"apiVersion": "v1", "kind": "APIResourceList", **listed}
 
 
 def _objections(request: Obj) -> Iterator[str]:

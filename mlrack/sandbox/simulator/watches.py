@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mlrack.errors import MlrackError
 from mlrack.kube.discovery import Resource
-from mlrack.kube.objects import Obj
+from mlrack.kube.objects import Obj, name_of
 from mlrack.kube.transport import Transport
 
 Key = tuple[str, str]
@@ -42,7 +42,7 @@ CUSTOM = [Resource(*row, verbs=()) for row in _CUSTOM]
 
 
 def key_of(obj: Obj) -> Key:
-    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
+    return obj["metadata"].get("namespace", ""), name_of(obj)
 
 
 class Watch:

@@ -4,8 +4,11 @@ import base64
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mlrack.kube.objects import WEBHOOK_CONFIGURATIONS, Obj, dig, labels
-from mlrack.sandbox.certificates import Authority, Pair
+from trustme import CA
+
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, dig, labels, name_of, namespace_of
+from mlrack.sandbox.certificates import Pair, issue, own_pair
 from mlrack.sandbox.simulator.watches import CRD
 from mlrack.sandbox.simulator.world import World, deployment_of
 
@@ -28,6 +31,7 @@ _ROTATING = {
         "kubeflow-trainer-controller-manager", "kubeflow-trainer-webhook-cert"
     ),
 }
+_FILES = ("ca.crt", "ca.key", "tls.crt", "tls.key")
 _VOLCANO = Webhook("volcano-admission-service", "volcano-admission-secret")
 _CACHE = Webhook("cache-server", "webhook-server-tls")
 WEBHOOKS = {**_ROTATING, "volcano-admission": _VOLCANO, "cache-server": _CACHE}
@@ -47,9 +51,7 @@ def served_by(world: World, pod: Obj) -> Pair | None:
     data = _loaded(world, pod)
     certificate = data.get("tls.crt") or data.get("cert.pem")
     key = data.get("tls.key") or data.get("key.pem")
-    return (
-        Pair(base64.b64decode(certificate), base64.b64decode(key)) if certificate and key else None
-    )
+    return Pair(*map(base64.b64decode, (certificate, key))) if certificate and key else None
 
 
 def finish_job(world: World, pod: Obj) -> bool:
@@ -65,21 +67,20 @@ def _loaded(world: World, pod: Obj) -> dict[str, str]:
     """The Secret's data as the pod has it. Only those that rotate it read it again."""
     memory, deployment = world.memory(pod), deployment_of(pod)
     if "secret" not in memory or deployment in _ROTATING:
-        secret = world.get("Secret", WEBHOOKS[deployment].secret, pod["metadata"]["namespace"])
+        secret = world.get("Secret", WEBHOOKS[deployment].secret, namespace_of(pod))
         if data := dig(secret, "data"):
             memory["secret"] = data
     return dict(memory.get("secret", {}))
 
 
 def _issue(webhook: Webhook, pod: Obj) -> dict[str, str]:
-    authority = Authority(f"{webhook.service}-ca")
-    pair = authority.for_server(f"{webhook.service}.{pod['metadata']['namespace']}.svc")
-    files = zip(("ca.crt", "ca.key", "tls.crt", "tls.key"), (*authority.pair, *pair), strict=True)
+    pair = issue(authority := CA(), f"{webhook.service}.{namespace_of(pod)}.svc")
+    files = zip(_FILES, (*own_pair(authority), *pair), strict=True)
     return {name: base64.b64encode(content).decode() for name, content in files}
 
 
 def _put_secret(world: World, pod: Obj, name: str, data: dict[str, str]) -> bool:
-    namespace = pod["metadata"]["namespace"]
+    namespace = namespace_of(pod)
     if secret := world.get("Secret", name, namespace):
         return world.patch(secret, {"data": data}, "kubectl-patch")
     metadata = {"name": name, "namespace": namespace}
@@ -88,7 +89,7 @@ def _put_secret(world: World, pod: Obj, name: str, data: dict[str, str]) -> bool
 
 def _calls(client_config: Obj | None, webhook: Webhook, pod: Obj) -> bool:
     service = dig(client_config, "service", default={})
-    own = (webhook.service, pod["metadata"]["namespace"])
+    own = (webhook.service, namespace_of(pod))
     return (service.get("name"), service.get("namespace")) == own
 
 
@@ -101,17 +102,13 @@ def _configurations(world: World, webhook: Webhook, pod: Obj) -> Iterator[Obj]:
 
 
 def _fill(world: World, configuration: Obj, bundle: str, manager: str) -> bool:
-    hooks = [
-        {**hook, "clientConfig": {**hook["clientConfig"], "caBundle": bundle}}
-        for hook in configuration["webhooks"]
-    ]
-    return hooks == configuration["webhooks"] or world.patch(
-        configuration, {"webhooks": hooks}, manager
-    )
+    old = configuration["webhooks"]
+    hooks = [{**hook, "clientConfig": {**hook["clientConfig"], "caBundle": bundle}} for hook in old]
+    return hooks == old or world.patch(configuration, {"webhooks": hooks}, manager)
 
 
 def _rotate(world: World, pod: Obj, webhook: Webhook) -> None:
-    secret = world.get("Secret", webhook.secret, pod["metadata"]["namespace"])
+    secret = world.get("Secret", webhook.secret, namespace_of(pod))
     if secret is None:
         return
     data = secret.get("data") or {}
@@ -129,11 +126,8 @@ def _rotate(world: World, pod: Obj, webhook: Webhook) -> None:
             whole = world.fetch(crd)
             config = dig(whole, "spec", "conversion", "webhook", "clientConfig")
             patch = {"spec": {"conversion": {"webhook": {"clientConfig": {"caBundle": bundle}}}}}
-            if whole and (
-                not _calls(config, webhook, pod)
-                or config.get("caBundle") == bundle
-                or world.patch(whole, patch, "manager")
-            ):
+            due = _calls(config, webhook, pod) and config.get("caBundle") != bundle
+            if whole and (not due or world.patch(whole, patch, "manager")):
                 checked.add(mark)
 
 
@@ -142,14 +136,14 @@ def _register_volcano(world: World, pod: Obj) -> None:
     filled = world.memory(pod).setdefault("filled", set())
     if bundle := _loaded(world, pod).get("ca.crt"):
         for configuration in _configurations(world, _VOLCANO, pod):
-            name = configuration["metadata"]["name"]
+            name = name_of(configuration)
             if name not in filled and _fill(world, configuration, bundle, "vc-webhook-manager"):
                 filled.add(name)
 
 
 def _deploy_cache(world: World, pod: Obj) -> None:
     """At its start, the deployer makes the Secret and the configuration unless both exist."""
-    memory, namespace = world.memory(pod), pod["metadata"]["namespace"]
+    memory, namespace = world.memory(pod), namespace_of(pod)
     if memory.get("done"):
         return
     kind, name = "MutatingWebhookConfiguration", f"cache-webhook-{namespace}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import Obj, condition, dig, is_true, labels
+from mlrack.kube.objects import Obj, condition, dig, is_deleted, is_true, labels, name_of
 from mlrack.kube.transport import ApiError, Transport
 from mlrack.sandbox.nodes import now
 from mlrack.sandbox.simulator.watches import BUILT_IN, CRD, CUSTOM, Watch, key_of
@@ -34,9 +34,7 @@ class World:
         self._state: tuple[object, State] = (None, State())
         self._memory: dict[str, dict[str, Any]] = {}
         self._complaint = ""
-        self._watches = {
-            kind.kind: Watch(transport, kind, self.changed, lambda: True) for kind in BUILT_IN
-        }
+        self._watches = {k.kind: Watch(transport, k, self.changed, lambda: True) for k in BUILT_IN}
         for kind in CUSTOM:
             exists = partial(self._is_defined, f"{kind.plural}.{kind.group}")
             self._watches[kind.kind] = Watch(transport, kind, self.changed, exists)
@@ -68,13 +66,8 @@ class World:
 
     def pod_of(self, deployment: str) -> Obj | None:
         """The newest Ready pod of a Deployment of that name, in whatever namespace."""
-        pods = [
-            pod
-            for pod in self.all("Pod")
-            if pod["metadata"]["name"].startswith(deployment)
-            and deployment_of(pod) == deployment
-            and is_serving(pod)
-        ]
+        alike = (pod for pod in self.all("Pod") if name_of(pod).startswith(deployment))
+        pods = [pod for pod in alike if deployment_of(pod) == deployment and is_serving(pod)]
         return max(pods, key=self.ready_since, default=None)
 
     def ready_since(self, pod: Obj) -> float:
@@ -150,17 +143,13 @@ def deployment_of(pod: Obj) -> str:
     return prefix.removesuffix(suffix) if prefix.endswith(suffix) else ""
 
 
-def is_deleted(obj: Obj) -> bool:
-    return "deletionTimestamp" in obj["metadata"]
-
-
 def is_serving(pod: Obj) -> bool:
     return is_true(pod, "Ready") and not is_deleted(pod)
 
 
 def by_prefix(choices: Mapping[str, Value], pod: Obj) -> Value | None:
     """The choice under the longest key that the pod's name starts with."""
-    matches = [prefix for prefix in choices if pod["metadata"]["name"].startswith(prefix)]
+    matches = [prefix for prefix in choices if name_of(pod).startswith(prefix)]
     return choices[max(matches, key=len)] if matches else None
 
 
@@ -168,13 +157,8 @@ def new_condition(obj: Obj, kind: str, holds: bool, reason: str = "", message: s
     """A condition that keeps its time for as long as its status stays."""
     old, status = condition(obj, kind), str(holds)
     since = old.get("lastTransitionTime") if old.get("status") == status else None
-    return {
-        "type": kind,
-        "status": status,
-        "reason": reason,
-        "message": message,
-        "lastTransitionTime": since or now(),
-    }
+    said = {"reason": reason, "message": message}
+    return {"type": kind, "status": status, **said, "lastTransitionTime": since or now()}
 
 
 def set_status(world: World, obj: Obj, status: Obj, manager: str) -> None:

@@ -2,9 +2,10 @@
 
 import shutil
 
+from mlrack.tasks.gpu_operator.upgrades import UPGRADE_SKIP, UPGRADE_STATE
 from tests.support.faults import fault
 from tests.support.host_runs import enforce_selinux, load_nouveau
-from tests.support.stage import POD, conditions, crashing
+from tests.support.stage import POD, conditions, crashing, failed, validating
 
 GPU = "nvidia.com/gpu"
 NFD = "feature.node.kubernetes.io/"
@@ -181,6 +182,46 @@ def no_kernel_headers(stage):
 @fault("validator-failing", "hooks_dir")
 def on_crio_without_ssh(stage):
     crash_operand(stage, "nvidia-operator-validator", container="toolkit-validation")
+
+
+@fault("validator-failing", "driver-validation does not pass")
+def retries_for_ever_and_no_queue_was_made(stage):
+    for app in ("nvidia-operator-validator", "nvidia-device-plugin-daemonset"):
+        (pod,) = stage.all("Pod", labels=f"app={app}", fields="spec.nodeName=gpu-1")
+        stage.change(pod, status=validating("driver-validation"))
+    lose_gpus(stage)
+    stage.data["local_queues"] = [{"name": "never-made"}]
+    stage.later = 400
+
+
+@fault("validator-failing", "set DISABLE_DEV_CHAR_SYMLINK_CREATION")
+def upstreams_remedy_ends_a_long_message(stage):
+    message = f"{'No symlinks. ' * 200}To go on, set DISABLE_DEV_CHAR_SYMLINK_CREATION"
+    crash_operand(stage, "nvidia-operator-validator", message, "driver-validation")
+
+
+@fault("driver-upgrade-stopped", "is in upgrade-failed")
+def upgrade_failed(stage):
+    stage.change(stage.get("Node", "gpu-1"), {"spec": {"unschedulable": True}})
+    set_labels(stage, {UPGRADE_STATE: "upgrade-failed"})
+
+
+@fault("driver-upgrade-stopped", f"{UPGRADE_SKIP}-")
+def upgrade_skipped(stage):
+    set_labels(stage, {UPGRADE_STATE: "upgrade-required", UPGRADE_SKIP: "true"})
+
+
+@fault("gpu-policy-failed", "no such repository")
+def reconcile_failed(stage):
+    stage.change(
+        policy(stage), status=conditions("Error", True, "ReconcileFailed", "no such repository")
+    )
+    lose_gpus(stage)
+
+
+@fault("fabric-manager", "nvidia-fabricmanager")
+def error_802(stage):
+    stage.pod(gpus=1, status=failed("cudaGetDeviceCount: Error 802: system not yet initialized"))
 
 
 @fault("mig-failed", "all-9g")

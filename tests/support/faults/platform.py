@@ -4,7 +4,9 @@ import base64
 import copy
 import math
 
-from mlrack.sandbox.certificates import Authority
+from trustme import CA
+
+from mlrack.sandbox.certificates import issue
 from tests.support.clusters import eventually
 from tests.support.faults import fault
 from tests.support.stage import POD, conditions, crashing, failed, owned_by, waiting
@@ -48,6 +50,18 @@ def so_its_webhook_is_down(stage):
     take_down(stage, "volcano-admission", "volcano-system", waiting("ContainerCreating"))
 
 
+@fault("certificate-unusable", "volcano-admission-secret is unusable: tls.crt holds no")
+def garbage_for_a_certificate(stage):
+    secret = stage.get("Secret", "volcano-admission-secret", "volcano-system")
+    stage.change(secret, {"data": {"tls.crt": "Z2FyYmFnZQ==", "tls.key": "Z2FyYmFnZQ=="}})
+
+
+@fault("certificate-unusable", "restart deployment cache-deployer-deployment")
+def the_caches_key_is_another(stage):
+    key = base64.b64encode(issue(CA(), "other").key).decode()
+    stage.change(stage.get("Secret", "webhook-server-tls", "kubeflow"), {"data": {"key.pem": key}})
+
+
 @fault("webhook-no-backend", "delete validatingwebhookconfiguration/left-over")
 def left_by_other_software(stage):
     on = {"apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["cronjobs"]}
@@ -59,7 +73,7 @@ def left_by_other_software(stage):
 
 @fault("webhook-certificate", "x509")
 def another_authority(stage):
-    bundle = base64.b64encode(Authority("other").for_server("other").certificate).decode()
+    bundle = base64.b64encode(issue(CA(), "other").certificate).decode()
     hooks = stage.get("ValidatingWebhookConfiguration", "jobset-validating-webhook-configuration")
     paths = [f"/webhooks/{n}/clientConfig/caBundle" for n in range(len(hooks["webhooks"]))]
     stage.change(hooks, [{"op": "replace", "path": path, "value": bundle} for path in paths])

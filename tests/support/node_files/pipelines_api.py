@@ -1,6 +1,7 @@
 """Stands in for the runs of Pipelines' API. It runs a pipeline's one step as a process.
 
 While /run/skip-steps exists, it calls a run a success without running anything.
+It listens on loopback only: as under Pipelines' NetworkPolicy, the API server cannot reach it.
 """
 
 import json
@@ -47,4 +48,4 @@ class Runs(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
 
-HTTPServer(("", 8888), Runs).serve_forever()
+HTTPServer(("127.0.0.1", 8888), Runs).serve_forever()

@@ -3,8 +3,9 @@ import os
 
 import pytest
 
-from mlrack import pins, tools
+from mlrack import pins
 from mlrack.paths import cache_dir
+from mlrack.sources import tools
 from mlrack.sources.pin import add_pin
 
 

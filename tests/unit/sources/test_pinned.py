@@ -104,7 +104,7 @@ def test_the_warm_path_imports_no_parser_and_no_installer(upstream):
     load(["local-path"], None, mirror=upstream)
     code = (
         "import sys; from mlrack.sources import load; assert load(['local-path'], None);"
-        "print({'yaml', 'rattler', 'pydantic', 'mlrack.tools'} & set(sys.modules))"
+        "print({'yaml', 'rattler', 'pydantic', 'mlrack.sources.tools'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

@@ -1,0 +1,72 @@
+"""Finds the cluster: the `kubeconfig` setting, or a control-plane host's own. Never a guess."""
+
+from collections.abc import Sequence
+
+from pyinfra.api.host import Host
+
+from mlrack.access.matching import match_nodes
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.credentials import parse_kubeconfig
+from mlrack.settings import Settings
+
+__all__ = ["connect", "match_nodes"]
+
+#: Where kubeadm, k3s and RKE2 keep the administrator's kubeconfig.
+_RANCHER = ("/etc/rancher/k3s/k3s.yaml", "/etc/rancher/rke2/rke2.yaml")
+ADMIN_KUBECONFIGS = ("/etc/kubernetes/admin.conf", *_RANCHER)
+_SEPARATOR = "#mlrack-file "
+_READ = f"""
+for file; do
+    [ -e "$file" ] || continue
+    echo "{_SEPARATOR}$file"
+    cat "$file" || return
+    echo
+done
+"""
+
+
+def connect(settings: Settings, control_plane_hosts: Sequence[Host]) -> Client:
+    if settings.kubeconfig:
+        return Client.from_kubeconfig(settings.kubeconfig, settings.kube_context)
+    if not control_plane_hosts:
+        raise MlrackError(
+            "The inventory does not say which cluster to use.",
+            "List a host in the group `control_plane`, or set `kubeconfig`. "
+            "inventory/local.py uses the kubeconfig that kubectl would.",
+        )
+    from mlrack.access import tunnel
+
+    # A host that is connected already costs no time-out.
+    hosts = sorted(control_plane_hosts, key=lambda host: not host.connected)
+    reasons = []
+    for host in hosts:
+        try:
+            tunnel.ensure_connected(host)
+            found = _admin_kubeconfigs(host)
+        except MlrackError as error:
+            reasons.append(f"{error.cause} {error.remedy}".strip())
+            continue
+        # One left behind by an earlier distribution does not answer, and the next is tried.
+        for path, text in found.items():
+            try:
+                credentials = parse_kubeconfig(text, f"{host.name}:{path}", settings.kube_context)
+                return tunnel.reach(credentials, host, hosts)
+            except MlrackError as error:
+                reasons.append(error.cause)
+    raise MlrackError(
+        "No control-plane host leads to the cluster:\n" + "\n".join(f"  {r}" for r in reasons),
+        "Mend one of these, or set `kubeconfig` to a file that works from this machine.",
+    )
+
+
+def _admin_kubeconfigs(host: Host) -> dict[str, str]:
+    from mlrack.facts.shell import run_as_root
+
+    output = run_as_root(host, _READ, *ADMIN_KUBECONFIGS)
+    if not output.ok:
+        raise MlrackError(f"Cannot read the kubeconfig on {host.name}: {output.complaint}")
+    parts = "\n".join(output.lines).split(_SEPARATOR)[1:]
+    if not parts:
+        raise MlrackError(f"{host.name} has none of {', '.join(ADMIN_KUBECONFIGS)}.")
+    return {path: text for path, _, text in (part.partition("\n") for part in parts)}

@@ -1,0 +1,83 @@
+"""Which Kubernetes node each inventory host is."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from mlrack.kube.objects import Obj, dig, name_of
+from mlrack.site import Machine
+
+
+def match_nodes(machines: Iterable[Machine], nodes: Sequence[Obj]) -> dict[str, str]:
+    """Host name -> node name, for the hosts that are certainly one of these nodes.
+
+    A clue counts only where it singles out one host and one node: cloned machines share their
+    machine id, and every Docker host has the same bridge address.
+    """
+    free = {name_of(node): node for node in nodes}
+    matches: dict[str, str] = {}
+    waiting = []
+    for machine in machines:
+        if not (named := machine.settings.node_name):
+            waiting.append(machine)
+        elif free.pop(named, None):
+            matches[machine.name] = named
+    for of_host, of_node in _CLUES:
+        clues = {name: of_node(node) - {""} for name, node in free.items()}
+        pairs = [
+            (machine.name, name)
+            for machine, own in ((machine, of_host(machine)) for machine in waiting)
+            for name, node in free.items()
+            if own & clues[name] and not _ids_differ(machine, node)
+        ]
+        per_host, per_node = Counter(h for h, _ in pairs), Counter(n for _, n in pairs)
+        for host, name in pairs:
+            if per_host[host] == per_node[name] == 1:
+                matches[host] = name
+                del free[name]
+        waiting = [machine for machine in waiting if machine.name not in matches]
+    return matches
+
+
+def _ids_differ(machine: Machine, node: Obj) -> bool:
+    """Two clusters often have the same host names and the same private addresses."""
+    ids = (_host_id(machine) | _node_id(node)) - {""}
+    return len(ids) > 1
+
+
+def _host_id(machine: Machine) -> set[str]:
+    return {machine.facts.machine_id} if machine.facts else set()
+
+
+def _node_id(node: Obj) -> set[str]:
+    return {dig(node, "status", "nodeInfo", "machineID", default="")}
+
+
+def _host_names(machine: Machine) -> set[str]:
+    # A host that could not be read has only its name in the inventory, such as "@ssh/gpu-1".
+    name = machine.facts.hostname if machine.facts else machine.name.rpartition("/")[2]
+    return {name.lower()}
+
+
+def _node_names(node: Obj) -> set[str]:
+    return {name_of(node), *(name.lower() for name in _addresses(node, "Hostname"))}
+
+
+def _host_addresses(machine: Machine) -> set[str]:
+    return {machine.name, *(machine.facts.addresses if machine.facts else ())}
+
+
+def _addresses(node: Obj, *types: str) -> set[str]:
+    listed = dig(node, "status", "addresses", default=[])
+    return {entry["address"] for entry in listed if entry["type"] in types}
+
+
+def _short(names: set[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names if not name.replace(".", "").isdigit()}
+
+
+_CLUES: tuple[tuple[Callable[[Machine], set[str]], Callable[[Obj], set[str]]], ...] = (
+    (_host_id, _node_id),
+    (_host_names, _node_names),
+    (_host_addresses, lambda node: _addresses(node, "InternalIP", "ExternalIP")),
+    (lambda machine: _short(_host_names(machine)), lambda node: _short(_node_names(node))),
+)

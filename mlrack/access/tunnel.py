@@ -1,0 +1,196 @@
+"""Reaches the API server that a host's kubeconfig names: directly, or through the host's SSH."""
+
+import ipaddress
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from urllib.parse import urlsplit
+
+from paramiko import Channel, ChannelException, SSHException, Transport
+from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
+from pyinfra.api.exceptions import ConnectError
+from pyinfra.api.host import Host
+from pyinfra.connectors.local import LocalConnector
+from pyinfra.connectors.ssh import SSHConnector
+
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.credentials import Credentials
+from mlrack.kube.transport import Dial
+
+Address = tuple[str, int]
+
+#: How long a firewall that drops packets may delay a run before SSH is tried.
+_GLANCE_SECONDS = 1.0
+_CONNECT_SECONDS = 10.0
+_CHUNK = 1 << 16
+
+# paramiko logs as errors, with tracebacks, what it also raises: a refused channel, or a handshake
+# cut short by a reboot or Ctrl-C. The caller retries, or reports it.
+logging.getLogger("paramiko.transport").addFilter(lambda line: line.levelno < logging.ERROR)
+
+
+def ensure_connected(host: Host) -> None:
+    """Connect to a host outside --limit too, but never wait a second time for one that failed."""
+    if host in host.state.failed_hosts:
+        raise MlrackError(f"{host.name} is unreachable.")
+    try:
+        host.connect(reason="to reach the cluster", show_errors=False, raise_exceptions=True)
+    except ConnectError as error:
+        raise MlrackError(f"{host.name} is unreachable: {error}.") from None
+
+
+def reconnecting(host: Host) -> threading.Lock:
+    """Hold it to connect again: a connector has one client, which each attempt replaces."""
+    lock: threading.Lock = host.connector_data.setdefault("mlrack-reconnecting", threading.Lock())
+    return lock
+
+
+def reach(credentials: Credentials, host: Host, control_plane: Sequence[Host]) -> Client:
+    """A client on the first route that answers. Each route verifies the same certificate."""
+    reasons = []
+    for route, dial in _routes(credentials.server, host, control_plane):
+        client = Client(credentials, dial=dial)
+        try:
+            client.transport.request("GET", "/version", retry_seconds=0)
+        except MlrackError as error:
+            reason = error.cause.partition(f"{credentials.server}: ")[2]
+            reasons.append(f"{route}: {reason or error}")
+        else:
+            return client
+    tried = "; ".join(reasons) or "that is the host's own loopback, and the host has no SSH"
+    raise MlrackError(f"{host.name} names {credentials.server}, which does not answer ({tried}).")
+
+
+def _routes(server: str, host: Host, control_plane: Sequence[Host]) -> Iterator[tuple[str, Dial]]:
+    url = urlsplit(server)
+    named = (url.hostname or "", url.port or 443)
+    if isinstance(host.connector, LocalConnector):
+        yield "directly", _Direct(named, loopback=True)
+        return
+    if not _is_loopback(named[0]):
+        yield "directly", _Direct(named, patience=_GLANCE_SECONDS)
+    if isinstance(host.connector, SSHConnector):
+        others = [other for other in control_plane if other is not host]
+        yield "through SSH", _Tunnel(host, others, named)
+        if not _is_loopback(named[0]):
+            # The name may be that of a load balancer, or of the one host that is down.
+            yield "on its loopback", _Tunnel(host, others, ("127.0.0.1", named[1]))
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name.rstrip(".").rpartition(".")[2] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+class _Direct:
+    def __init__(
+        self, address: Address, *, patience: float = _CONNECT_SECONDS, loopback: bool = False
+    ) -> None:
+        self._address = address
+        self._patience = patience
+        self._loopback = loopback
+
+    def __call__(self) -> socket.socket:
+        failure = OSError("here, that name is this machine")
+        for *_, found in socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM):
+            if _is_loopback(str(found[0])) and not self._loopback:
+                continue
+            try:
+                address = (str(found[0]), self._address[1])
+                connection = socket.create_connection(address, self._patience)
+            except OSError as error:
+                failure = error
+            else:
+                self._patience = _CONNECT_SECONDS
+                connection.settimeout(_CONNECT_SECONDS)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return connection
+        raise failure
+
+
+class _Tunnel:
+    """Once it has worked, it outlives its host: a run may reboot that very host."""
+
+    def __init__(self, host: Host, spares: list[Host], address: Address) -> None:
+        self._hosts = [host]
+        self._spares = spares
+        self._address = address
+
+    def __call__(self) -> socket.socket:
+        failures = []
+        for host in self._hosts:
+            try:
+                channel = _open(host, self._address)
+            except OSError as error:
+                failures.append(error)
+            else:
+                others = [other for other in self._hosts + self._spares if other is not host]
+                self._hosts, self._spares = [host, *others], []
+                return _as_socket(channel)
+        raise failures[0]
+
+
+def _open(host: Host, address: Address) -> Channel:
+    try:
+        channels = partial(_transport(host).open_channel, timeout=_CONNECT_SECONDS)
+        return channels("direct-tcpip", address, ("127.0.0.1", 0))
+    except ChannelException as error:
+        if error.code == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
+            raise OSError("sshd forbids it; set `AllowTcpForwarding local` there") from None
+        raise OSError("nothing answers there") from None
+    except (SSHException, EOFError, ConnectError) as error:
+        raise OSError(f"the SSH connection to {host.name} broke: {error}") from None
+
+
+def _transport(host: Host) -> Transport:
+    connector = host.connector
+    if not isinstance(connector, SSHConnector):
+        raise OSError(f"{host.name} has no SSH")
+    with reconnecting(host):
+        transport = connector.client.get_transport() if connector.client else None
+        if not (transport and transport.is_active() and transport.is_authenticated()):
+            connector.connect()
+            transport = connector.client.get_transport() if connector.client else None
+    if not isinstance(transport, Transport):
+        raise OSError(f"{host.name} is unreachable")
+    # Nagle's algorithm would hold each small request back for the previous acknowledgement.
+    with suppress(AttributeError, OSError):
+        transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # type: ignore[union-attr]
+    return transport
+
+
+def _as_socket(channel: Channel) -> socket.socket:
+    """TLS needs a real socket. A pair of them, unlike a local port, is open to no other user."""
+    near, far = socket.socketpair()
+
+    def copy(receive: Callable[[int], bytes], send: Callable[[bytes], None]) -> None:
+        with suppress(OSError, EOFError, SSHException):
+            while data := receive(_CHUNK):
+                send(data)
+
+    def outward() -> None:
+        copy(far.recv, channel.sendall)
+        with suppress(OSError, EOFError, SSHException):
+            channel.close()
+
+    def inward() -> None:
+        sender = threading.Thread(target=outward, daemon=True)
+        sender.start()
+        copy(channel.recv, far.sendall)
+        with suppress(OSError):
+            far.shutdown(socket.SHUT_RDWR)
+        sender.join()
+        far.close()
+
+    # Under pyinfra these threads are greenlets, as paramiko's own are.
+    threading.Thread(target=inward, daemon=True).start()
+    near.settimeout(_CONNECT_SECONDS)
+    return near

@@ -1,0 +1,176 @@
+"""The object store's buckets, to and from a tar file. A key never becomes a local path."""
+
+import base64
+import json
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
+
+from minio import Minio, S3Error
+from minio.error import MinioException
+from urllib3 import BaseHTTPResponse, Retry
+from urllib3.exceptions import HTTPError
+
+from mlrack.backup.layout import CHUNK
+from mlrack.backup.pipelines import Keys, Store
+from mlrack.backup.progress import Counted, progress
+from mlrack.errors import MlrackError
+from mlrack.kube import forward
+from mlrack.kube.display import one_line
+from mlrack.site import Site
+
+#: A bucket and a key.
+Place = tuple[str, str]
+_KEPT_HEADERS = (
+    *("cache-control", "content-disposition", "content-encoding", "content-language"),
+    *("content-type", "x-amz-meta-"),
+)
+_RETRY = Retry(4, redirect=False, backoff_factor=0.5, status_forcelist=(500, 502, 503, 504))
+
+
+@contextmanager
+def connect(site: Site, store: Store, keys: Keys) -> Iterator["Artifacts"]:
+    access, secret = (
+        base64.b64decode(keys.get(key, "")).decode() for key in ("accesskey", "secretkey")
+    )
+    with forward.pool(site.cluster, store.ready_pod(site), store.port, _RETRY) as pool:
+        # Given keys, a region and a pool, it consults no variable, file or other address.
+        address = f"localhost:{store.port}"
+        s3 = Minio(address, access, secret, secure=False, region="us-east-1", http_client=pool)
+        with _explained(f"list its buckets with the keys of {store.secret}"):
+            buckets = [bucket.name for bucket in s3.list_buckets()]
+        yield Artifacts(site, s3, buckets)
+
+
+class Artifacts:
+    def __init__(self, site: Site, s3: Minio, buckets: list[str]) -> None:
+        self._site, self._s3, self._buckets = site, s3, buckets
+
+    def sizes(self) -> dict[Place, int]:
+        with _explained("list its objects"):
+            return {
+                (bucket, str(each.object_name)): each.size or 0
+                for bucket in self._buckets
+                for each in self._s3.list_objects(bucket, recursive=True)
+            }
+
+    def dump(self, file: BinaryIO) -> None:
+        sizes, gone = self.sizes(), set[Place]()
+        with (
+            progress(self._site, f"Saving {len(sizes)} artifacts", sum(sizes.values())) as advance,
+            _tar(file, "w") as tar,
+        ):
+            for bucket in self._buckets:
+                entry = _entry(bucket, {"bucket": bucket})
+                entry.type, entry.mode = tarfile.DIRTYPE, 0o700
+                tar.addfile(entry)
+            for bucket, key in sizes:
+                with _explained(f"give {key!r} in {bucket}"):
+                    if (answer := self._get(bucket, key)) is None:
+                        gone.add((bucket, key))
+                        continue
+                    about = {"bucket": bucket, "key": key, "headers": _headers(answer)}
+                    entry = _entry(f"{bucket}/{key}", about)
+                    entry.size = int(answer.headers["Content-Length"])
+                    tar.addfile(entry, Counted(_AsStored(answer), advance))
+                    answer.release_conn()
+                tar.members.clear()  # type: ignore[attr-defined]
+        # Deleted meanwhile is fine. Listed but not to be had would be a hole in the backup.
+        for bucket, key in gone & self.sizes().keys() if gone else ():
+            raise MlrackError(
+                f"The object store lists {key!r} in {bucket}, but does not give it.",
+                "Run again. If that lasts, delete the object.",
+            )
+
+    def load(self, file: BinaryIO, sizes: dict[Place, int]) -> None:
+        title = f"Restoring {len(sizes)} artifacts"
+        with progress(self._site, title, sum(sizes.values())) as advance, _tar(file, "r") as tar:
+            for entry, about in _entries(tar):
+                bucket, key = about["bucket"], about.get("key")
+                if key is None:
+                    with _explained(f"make the bucket {bucket}"):
+                        if bucket not in self._buckets:
+                            self._s3.make_bucket(bucket)
+                    continue
+                headers = about["headers"]
+                content = Counted(cast(BinaryIO, tar.extractfile(entry)), advance)
+                with _explained(f"take {key!r} in {bucket}"):
+                    self._s3.put_object(
+                        bucket,
+                        _Key(key),
+                        cast(BinaryIO, content),
+                        entry.size,
+                        headers.pop("content-type", ""),
+                        headers,
+                        num_parallel_uploads=1,
+                    )
+
+    def _get(self, bucket: str, key: str) -> BaseHTTPResponse | None:
+        try:
+            return self._s3.get_object(bucket, _Key(key))
+        except S3Error as error:
+            if error.code == "NoSuchKey":
+                return None
+            raise
+
+
+def saved_sizes(file: BinaryIO) -> dict[Place, int]:
+    with _tar(file, "r") as tar:
+        return {(a["bucket"], a["key"]): entry.size for entry, a in _entries(tar) if "key" in a}
+
+
+class _Key(str):
+    """S3 takes a key that is all blanks. The library strips it, and refuses it as empty."""
+
+    def strip(self, _chars: str | None = None, /) -> str:
+        return self
+
+
+class _AsStored:
+    """What was stored with `Content-Encoding: gzip` stays packed."""
+
+    def __init__(self, answer: BaseHTTPResponse) -> None:
+        self._answer = answer
+
+    def read(self, size: int, /) -> bytes:
+        return self._answer.read(size, decode_content=False)
+
+
+def _tar(file: BinaryIO, mode: Any) -> tarfile.TarFile:
+    return tarfile.TarFile(fileobj=file, mode=mode, encoding="utf-8", copybufsize=CHUNK)
+
+
+def _entry(name: str, about: dict[str, Any]) -> tarfile.TarInfo:
+    """The name is for people. tar's names cannot hold every key, so the comment is what counts."""
+    entry = tarfile.TarInfo(name)
+    entry.mode, entry.mtime = 0o600, int(time.time())
+    entry.pax_headers = {"comment": json.dumps(about)}
+    return entry
+
+
+def _entries(tar: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, dict[str, Any]]]:
+    while entry := tar.next():
+        yield entry, json.loads(entry.pax_headers["comment"])
+        tar.members.clear()  # type: ignore[attr-defined]
+
+
+def _headers(answer: BaseHTTPResponse) -> dict[str, str]:
+    return {
+        name.lower(): value.encode("latin-1").decode(errors="replace")
+        for name, value in answer.headers.items()
+        if name.lower().startswith(_KEPT_HEADERS)
+    }
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (MinioException, HTTPError, ValueError) as error:
+        reason = f"{error.code}: {error.message}" if isinstance(error, S3Error) else repr(error)
+        raise MlrackError(
+            f"Pipelines' object store did not {what}: {one_line(reason)}",
+            "`mlrack doctor INVENTORY` looks for the cause. Then run again.",
+        ) from None

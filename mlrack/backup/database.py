@@ -1,0 +1,143 @@
+"""Pipelines' databases, through MySQL's own programs in its pod."""
+
+import base64
+import gzip
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import BinaryIO
+
+from mlrack.backup.layout import CHUNK
+from mlrack.backup.pipelines import MYSQL, Keys
+from mlrack.backup.progress import progress
+from mlrack.errors import MlrackError
+from mlrack.kube import command
+from mlrack.kube.client import Client
+from mlrack.kube.wait import Gate, Pending
+from mlrack.site import Site
+
+# The login comes on the first line of input: a command's words go into the audit log. Input that
+# a failed program has left is read too, or its error could be lost with the connection.
+_LOGGED_IN = """
+IFS=: read -r user password
+export MYSQL_PWD="$(echo "$password" | base64 -d)"
+program=$1
+shift
+"$program" --user="$(echo "$user" | base64 -d)" "$@"
+status=$?
+cat >/dev/null
+exit $status
+"""
+# Over TCP, where the server that only sets up an empty folder does not listen.
+_OPTIONS = (
+    *("--host=127.0.0.1", f"--port={MYSQL.port}"),
+    *("--default-character-set=utf8mb4", "--max-allowed-packet=1G"),
+)
+_DUMP = (
+    *("--single-transaction", "--routines", "--events", "--hex-blob", "--no-tablespaces"),
+    *("--set-gtid-purged=OFF", "--add-drop-database", "--databases", "--"),
+)
+# MySQL's accounts stay out of a backup, so a restore cannot change the password that is in use.
+_NOT_MYSQLS = "NOT IN ('information_schema', 'mysql', 'performance_schema', 'sys')"
+_NOT_A_SAMPLE = (
+    "Name NOT IN ('tutorial-data-passing-in-python-components', 'tutorial-dsl-control-structures')"
+)
+_NONE = "FALSE"
+# The tables that a new Pipelines fills by itself, and which of their rows are users' even so.
+_USERS_ROWS = {
+    "pipelines": _NOT_A_SAMPLE,
+    "pipeline_versions": _NOT_A_SAMPLE,
+    "experiments": "Name <> 'Default'",
+    **dict.fromkeys(("db_statuses", "default_experiments", "resource_references"), _NONE),
+    **dict.fromkeys(("MLMDEnv", "ParentType", "Type", "TypeProperty"), _NONE),
+}
+
+
+class Database(Gate):
+    """Making one waits until MySQL answers, which its pod's readiness does not tell."""
+
+    subject = "MySQL"
+
+    def __init__(self, site: Site, keys: Keys) -> None:
+        self._site, self._pod = site, MYSQL.ready_pod(site)
+        user = keys.get("username") or base64.b64encode(b"root").decode()
+        self._login = f"{user}:{keys.get('password', '')}\n".encode()
+        site.waiter.wait([self])
+
+    def check(self, client: Client) -> Pending | None:
+        try:
+            self._query("SELECT 1")
+        except command.Failed as error:
+            if "ERROR 2003" in error.cause:
+                return Pending("it does not listen yet")
+            if "ERROR 1045" in error.cause:
+                remedy = f"Put the password that its data folder has into {MYSQL.secret}."
+                raise MlrackError(error.cause, remedy) from None
+            raise
+        return None
+
+    def tables_in_use(self) -> list[str]:
+        """Those with rows that a new install would not have."""
+        tables = self._query(
+            "SELECT JSON_ARRAY(table_schema, table_name) FROM information_schema.tables "
+            f"WHERE table_type = 'BASE TABLE' AND table_schema {_NOT_MYSQLS}"
+        )
+        questions = "".join(
+            f"SELECT EXISTS(SELECT 1 FROM {_quoted(schema)}.{_quoted(table)} "
+            f"WHERE {_USERS_ROWS.get(table, 'TRUE')});\n"
+            for schema, table in map(json.loads, tables)
+        )
+        answers = zip(tables, self._query(questions), strict=True)
+        return sorted(".".join(json.loads(table)) for table, answer in answers if answer == b"1")
+
+    def dump(self, file: BinaryIO) -> None:
+        names = self._query(
+            "SELECT JSON_QUOTE(schema_name) FROM information_schema.schemata "
+            f"WHERE schema_name {_NOT_MYSQLS}"
+        )
+        with (
+            progress(self._site, "Saving the database") as advance,
+            gzip.GzipFile("", "wb", compresslevel=3, fileobj=file) as packed,
+        ):
+            end = b""
+            for chunk in self._run("mysqldump", *_DUMP, *map(json.loads, names)) if names else ():
+                packed.write(chunk)
+                advance(len(chunk))
+                end = (end + chunk)[-100:]
+            if names and b"\n-- Dump completed on " not in end:
+                raise MlrackError("MySQL's dump was cut off on its way here.", "Run again.")
+
+    def load(self, file: BinaryIO) -> None:
+        # A row is longer as a statement than it was when Pipelines wrote it.
+        self._query("SET GLOBAL max_allowed_packet = 1073741824")
+        with progress(self._site, "Restoring the database") as advance, gzip.open(file) as dump:
+
+            def statements() -> Iterator[bytes]:
+                yield b"DO GET_LOCK('mlrack restore', -1);\n"  # A killed run's may still be at it.
+                while chunk := dump.read(CHUNK):
+                    yield chunk
+                    advance(len(chunk))
+                yield b"SELECT 'loaded';\n"
+
+            if self._query(statements()) != [b"loaded"]:
+                raise MlrackError("The dump was cut off on its way to MySQL.", "Run again.")
+
+    def _query(self, sql: str | Iterable[bytes]) -> list[bytes]:
+        # In binary mode, the client takes nothing in its input for a command of its own.
+        options = ("--batch", "--raw", "--skip-column-names", "--binary-mode")
+        stdin = [sql.encode()] if isinstance(sql, str) else sql
+        return b"".join(self._run("mysql", *options, stdin=stdin)).splitlines()
+
+    def _run(self, program: str, *words: str, stdin: Iterable[bytes] = ()) -> Iterator[bytes]:
+        return command.run(
+            self._site.cluster,
+            self._pod,
+            "mysql",
+            ["sh", "-c", _LOGGED_IN, "sh", program, *_OPTIONS, *words],
+            chain([self._login], stdin),
+            self._site.settings.wait_timeout,
+        )
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"

@@ -1,0 +1,214 @@
+"""A backup on disk. docs/backup.md describes format 1, which every later release must read."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pydantic import AwareDatetime, BaseModel
+
+from mlrack.backup.progress import Advance
+from mlrack.errors import MlrackError, explained, some
+from mlrack.kube.objects import dig
+
+FORMAT = 1
+MANIFEST, SUMS = "backup.json", "SHA256SUMS"
+CLUSTER, DATABASE, ARTIFACTS = "cluster.json", "database.sql.gz", "artifacts.tar"
+CHUNK = 1 << 18
+_NAME = re.compile(r"mlrack-\d{8}T\d{6}Z-[0-9a-f]{8}")
+_MOST_JSON_BYTES = 16 << 20
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    mlrack: str
+    created: AwareDatetime
+    #: The UID of kube-system.
+    cluster: str
+    #: The version that wrote the data. Empty where that is unknown, or there is none.
+    pipelines: str
+    #: The size of each file but this one and the checksums.
+    files: dict[str, int] = {}
+
+    @property
+    def name(self) -> str:
+        return f"mlrack-{self.created:%Y%m%dT%H%M%SZ}-{self.cluster[:8]}"
+
+
+class SavedSecret(BaseModel):
+    metadata: dict[str, Any]
+    type: str
+    data: dict[str, str]
+
+
+class SavedComponent(BaseModel):
+    version: str
+    objects: list[tuple[str, str, str, str]]
+
+
+class ClusterState(BaseModel):
+    secrets: list[SavedSecret]
+    components: dict[str, SavedComponent]
+    notes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Backup:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Backup":
+        """One whose files are all there, at full length. Only `verify` reads them."""
+        with _reading(path):
+            stored = json.loads(_small(path / MANIFEST))
+            if isinstance(number := dig(stored, "format"), int) and number > FORMAT:
+                raise MlrackError(
+                    f"{path} has format {number}: a newer mlrack wrote it.",
+                    "Upgrade mlrack on this machine.",
+                )
+            backup = cls(path, Manifest.model_validate(stored))
+            files = backup.manifest.files
+            if not {CLUSTER} <= files.keys() <= {CLUSTER, DATABASE, ARTIFACTS}:
+                raise _damaged(path, f"{MANIFEST} lists the wrong files")
+            for name, size in files.items():
+                if (found := (path / name).stat().st_size) != size:
+                    raise _damaged(path, f"{name} has {found} bytes of {size}")
+            backup._sums()
+        return backup
+
+    @property
+    def size(self) -> int:
+        return sum(self.manifest.files.values())
+
+    def has(self, name: str) -> bool:
+        return name in self.manifest.files
+
+    def verify(self, advance: Advance) -> None:
+        with _reading(self.path):
+            for name, wanted in self._sums().items():
+                if _sha256(self.path / name, advance) != wanted:
+                    raise _damaged(self.path, f"{name} does not match its checksum")
+
+    def cluster_state(self) -> ClusterState:
+        with _reading(self.path):
+            return ClusterState.model_validate_json(_small(self.path / CLUSTER))
+
+    @contextmanager
+    def read(self, name: str) -> Iterator[BinaryIO]:
+        with _reading(self.path), (self.path / name).open("rb") as file:
+            yield file
+
+    def _sums(self) -> dict[str, str]:
+        lines = re.findall(r"^([0-9a-f]{64})  (.+)\n", _small(self.path / SUMS).decode(), re.M)
+        sums = {name: value for value, name in lines}
+        if wrong := sums.keys() ^ {MANIFEST, *self.manifest.files}:
+            raise _damaged(self.path, f"{SUMS} is wrong about {some(sorted(wrong))}")
+        return sums
+
+
+class Draft:
+    """A backup that is being written. It is hidden, and gets its name once it is on the disk."""
+
+    def __init__(self, folder: Path, cluster: str) -> None:
+        self.path = scratch(folder, cluster)
+
+    def __enter__(self) -> "Draft":
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        shutil.rmtree(self.path, ignore_errors=True)  # A killed run's.
+        self.path.mkdir(mode=0o700)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    @contextmanager
+    def write(self, name: str) -> Iterator[BinaryIO]:
+        descriptor = os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+
+    def sizes(self) -> dict[str, int]:
+        return {file.name: file.stat().st_size for file in sorted(self.path.iterdir())}
+
+    def finish(self, manifest: Manifest, advance: Advance) -> Backup:
+        manifest = manifest.model_copy(update={"files": self.sizes()})
+        with self.write(MANIFEST) as file:
+            file.write(f"{manifest.model_dump_json(indent=1)}\n".encode())
+        lines = [f"{_sha256(self.path / name, advance)}  {name}\n" for name in self.sizes()]
+        with self.write(SUMS) as file:
+            file.write("".join(lines).encode())
+        _sync(self.path)
+        final = self.path.rename(self.path.with_name(manifest.name))
+        _sync(final.parent)
+        return Backup(final, manifest)
+
+
+def scratch(folder: Path, cluster: str) -> Path:
+    """One for each cluster, since that cluster's lock guards it."""
+    return folder / f".mlrack-{cluster[:8]}.partial"
+
+
+def named_as_ours(folder: Path) -> list[Path]:
+    """Newest first."""
+    with explained(f"Cannot read {folder}", "Name a backup, or a folder of backups."):
+        return sorted((p for p in folder.iterdir() if _NAME.fullmatch(p.name)), reverse=True)
+
+
+def find(path: Path) -> Backup:
+    """The backup at `path`, or the newest in it. An older one never stands in for a damaged one."""
+    inside = named_as_ours(path)
+    if len({each.name.rpartition("-")[2] for each in inside}) > 1:
+        names = some(each.name for each in inside)
+        raise MlrackError(f"{path} holds backups of several clusters: {names}.", "Name one.")
+    if not inside and not any((path / name).exists() for name in (MANIFEST, SUMS, CLUSTER)):
+        raise MlrackError(
+            f"There is no backup in {path}.", "Name a backup, or a folder of backups."
+        )
+    return Backup.open(inside[0] if inside else path)
+
+
+def _damaged(path: Path, how: str) -> MlrackError:
+    return MlrackError(f"{path} is not a whole backup: {how}.", "Copy it again, or name another.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    with explained(f"Cannot read {path}", "A backup is readable by its owner only."):
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise _damaged(path, f"{Path(error.filename).name} is missing") from None
+        except (ValueError, RecursionError):  # Their text may quote a credential.
+            raise _damaged(path, "one of its files cannot be understood") from None
+
+
+def _small(path: Path) -> bytes:
+    if path.stat().st_size > _MOST_JSON_BYTES:
+        raise _damaged(path.parent, f"{path.name} has more than {_MOST_JSON_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
+def _sha256(path: Path, advance: Advance) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+            advance(len(chunk))
+    return digest.hexdigest()
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,57 @@
+"""Which backups in `backup_folder` stay. docs/backup.md gives the rule."""
+
+import shutil
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mlrack.backup.layout import MANIFEST, SUMS, Backup, named_as_ours, scratch
+from mlrack.backup.progress import progress
+from mlrack.errors import MlrackError, explained
+from mlrack.site import Site
+
+_WEEKS = 4
+
+
+def backups_of(folder: Path, cluster: str) -> Iterator[Backup]:
+    """Newest first. Not those that are cut off, renamed, linked to, or of a newer format."""
+    for path in named_as_ours(folder) if folder.is_dir() else ():
+        with suppress(MlrackError):
+            manifest = (backup := Backup.open(path)).manifest
+            if (manifest.cluster, manifest.name) == (cluster, path.name) and not path.is_symlink():
+                yield backup
+
+
+def thin_out(site: Site, made: Backup) -> None:
+    """What cannot be thinned out is a warning, since the new backup is good all the same."""
+    backups = list(backups_of(made.path.parent, made.manifest.cluster))
+
+    def newest_by(key: Callable[[Backup], Hashable]) -> list[Backup]:
+        newest: dict[Hashable, Backup] = {}
+        for backup in backups:
+            newest.setdefault(key(backup), backup)
+        return list(newest.values())
+
+    staying = (
+        made,  # The clock may have gone back.
+        *backups[: site.settings.backup_keep],
+        *newest_by(lambda each: each.manifest.created.isocalendar()[:2])[:_WEEKS],
+        *newest_by(lambda each: each.manifest.pipelines),  # The only way back from an upgrade.
+    )
+    paths = {each.path for each in staying}
+    for old in (each for each in backups if each.path not in paths):
+        try:
+            _delete(site, old)
+        except MlrackError as error:
+            site.warn(f"{error.cause} It is left alone.")
+
+
+def _delete(site: Site, old: Backup) -> None:
+    with explained(f"Cannot delete {old.path}", ""):
+        if {file.name for file in old.path.iterdir()} != {MANIFEST, SUMS, *old.manifest.files}:
+            raise MlrackError(f"{old.path} holds files that mlrack did not write.")
+        with progress(site, f"Checking {old.path.name}", old.size) as advance:
+            old.verify(advance)
+        # Hidden first, so that a killed run leaves no half backup under a good name.
+        shutil.rmtree(old.path.rename(scratch(old.path.parent, old.manifest.cluster)))
+    site.progress(f"Deleted the old backup {old.path}.")

@@ -1,0 +1,46 @@
+"""`mlrack backup`"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from mlrack.backup import make_backup
+from mlrack.backup.saving import save
+from mlrack.cli.options import inventory_options
+from mlrack.deploy.loading import exit_on_signals
+from mlrack.deploy.session import open_run
+from mlrack.errors import MlrackError
+from mlrack.lifecycle import report
+from mlrack.site import Site
+
+folder_argument = click.argument(
+    "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
+)
+
+
+@click.command("backup")
+@inventory_options
+@folder_argument
+def command(inventory: str, folder: Path | None, data: tuple[str, ...]) -> None:
+    """Back up Pipelines' database and artifacts, the generated credentials and the record.
+
+    The backup is a new folder in DIR, whose path is printed. Without DIR it goes into
+    `backup_folder`, and old ones there are thinned out. Users' own claims are not in it.
+    """
+    with open_site("backup", inventory, data, folder) as (site, place):
+        site.before_write()  # The lock, so that no upgrade or restore runs meanwhile.
+        click.echo(save(site, place).path if folder else make_backup(site))
+
+
+@contextmanager
+def open_site(
+    name: str, inventory: str, data: tuple[str, ...], folder: Path | None
+) -> Iterator[tuple[Site, Path]]:
+    with report.reporting(name), open_run(inventory, data, connect_hosts=False) as run:
+        if not (place := folder or run.settings.backup_folder):
+            raise MlrackError("No folder is named.", "Give DIR, or set `backup_folder`.")
+        run.site.progress = lambda text: click.echo(text, err=True)
+        exit_on_signals()
+        yield run.site, place

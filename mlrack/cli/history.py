@@ -1,0 +1,32 @@
+"""`mlrack history`"""
+
+import json
+
+import click
+
+from mlrack.cli.options import inventory_options, json_option
+from mlrack.deploy.session import open_run
+from mlrack.kube.history import FORMAT, read_history
+
+_OUTCOMES = {True: "succeeded", False: "failed", None: "killed, or still running"}
+
+
+@click.command("history")
+@inventory_options
+@json_option
+def command(inventory: str, data: tuple[str, ...], as_json: bool) -> None:
+    """List the last runs that changed something or failed, oldest first."""
+    with open_run(inventory, data, connect_hosts=False) as run:
+        runs = read_history(run.site.cluster)
+    if as_json:
+        click.echo(json.dumps({"format": FORMAT, "runs": runs}, indent=2))
+        return
+    width = max((len(each["who"]) for each in runs), default=0)
+    for each in runs:
+        changes = ", ".join(f"{name} {count}" for name, count in each["changes"].items())
+        outcome = _OUTCOMES[each["success"]] + (f"; changes: {changes}" if changes else "")
+        click.echo(f"{each['started']}  {each['who']:<{width}}  {each['command']:<9}  {outcome}")
+        if each["error"]:
+            click.echo(f"    {each['error']}")
+    if not runs:
+        click.echo("No run has changed anything or failed yet.")

@@ -1,0 +1,38 @@
+"""`mlrack restore`"""
+
+from pathlib import Path
+
+import click
+
+from mlrack.backup.layout import find
+from mlrack.backup.restoring import restore
+from mlrack.backup.saving import NOT_IN_IT
+from mlrack.cli.backup import folder_argument, open_site
+from mlrack.cli.options import inventory_options
+
+
+@click.command("restore")
+@inventory_options
+@folder_argument
+@click.option("--overwrite", is_flag=True, help="Replace the data that Pipelines has now.")
+@click.option(
+    "--credentials-only",
+    is_flag=True,
+    help="Put back missing credentials and the record, and leave Pipelines' data alone.",
+)
+def command(
+    inventory: str,
+    folder: Path | None,
+    data: tuple[str, ...],
+    overwrite: bool,
+    credentials_only: bool,
+) -> None:
+    """Restore a backup into a deployed cluster. If it is cut short, run it again.
+
+    DIR is a backup, or a folder whose newest backup is meant. The default is `backup_folder`.
+    """
+    with open_site("restore", inventory, data, folder) as (site, place):
+        backup = find(place)
+        restore(site, backup, overwrite=overwrite, with_data=not credentials_only)
+    what = "the credentials and the record of " if credentials_only else ""
+    click.echo(f"Restored {what}{backup.path}.\n{NOT_IN_IT}")

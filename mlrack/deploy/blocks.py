@@ -1,0 +1,174 @@
+"""Components as pyinfra operations. pyinfra has no hook for a file's end, so a block's does it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.context import ctx_host
+
+from mlrack.component import Component, Step, listing
+from mlrack.deploy import catalog
+from mlrack.deploy.loading import conclude, in_turn, loading, refuse, refuse_to_run_a_task_file
+from mlrack.kube.objects import Obj
+from mlrack.kube.record import FROM_DEPLOY
+from mlrack.lifecycle.adoption import adoption_steps
+from mlrack.lifecycle.upgrade import hold_back, precautions, upgrade_steps
+from mlrack.operations.cluster import converge
+from mlrack.preflight import slips
+from mlrack.preflight.checks import cluster_problems
+from mlrack.run import Run, order
+from mlrack.run.guard import Held
+from mlrack.run.pruning import Prune, SaveNotes
+from mlrack.run.steps import RepairWebhooks
+from mlrack.site import Site
+from mlrack.stack import Stack
+
+Body = Callable[[Site], None]
+
+
+class Task(Component):
+    """A component that a function describes. Calling it is its line in deploy.py."""
+
+    def __init__(self, body: Body, members: dict[str, Any]) -> None:
+        vars(self).update(members)
+        self.body, self.__name__ = body, body.__name__
+
+    def __call__(self) -> None:
+        if (block := loading().blocks.get(ctx_host.get())) is None:
+            install([self.name])
+        else:
+            block.append(self.name)
+
+    def list_steps(self, site: Site) -> None:
+        self.body(site)
+
+
+def component(name: str, title: str, **members: Any) -> Callable[[Body], Task]:
+    """Makes a task of a function that lists steps. Keywords replace members of `Component`."""
+    refuse_to_run_a_task_file()
+    if unknown := [key for key in members if not hasattr(Component, key)]:
+        raise TypeError(f"component() takes no argument {unknown[0]!r}")
+
+    def declare(body: Body) -> Task:
+        # Each host runs deploy.py, and so declares anew a task that is written there.
+        other = catalog.declared.get(name)
+        if isinstance(other, Task) and other.body.__code__ != body.__code__:
+            raise PyinfraError(f"The component name {name!r} is taken. Rename yours.")
+        task = catalog.declared[name] = Task(body, {"name": name, "title": title, **members})
+        return task
+
+    return declare
+
+
+def manifests(site: Site) -> list[Obj]:
+    """In a component's body: its sources, rendered. The objects are the body's to change."""
+    return site.upstream(listing().component)
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Components whose controllers all start before any is waited for."""
+    host, blocks = ctx_host.get(), loading().blocks
+    if host in blocks:
+        refuse("A `together()` block cannot hold another. Put it after the first.")
+    names, operations = blocks.setdefault(host, []), len(host.op_hash_order)
+    try:
+        yield
+    finally:
+        del blocks[host]
+    if len(host.op_hash_order) > operations:
+        refuse(
+            "A `together()` block holds components only, since their steps are interleaved. "
+            "Put other operations before it, after it, or between two blocks."
+        )
+    install(names)
+
+
+def install(names: Sequence[str]) -> None:
+    if names and (block := Block.checked(names)):
+        block.begin("Namespaces, CRDs and controllers", block.definitions, order.first_steps)
+        block.finish()
+
+
+def prune() -> None:
+    """Install `extra_components`, then remove what the listed components no longer want."""
+    if loading().names_only is None:
+        with in_turn() as run:
+            extra = [name for name in catalog.extra_names(run.settings) if name not in run.listed]
+        install(extra)
+    on_cluster("Remove what is no longer wanted", _prune)
+
+
+def _prune(run: Run) -> list[Step]:
+    run.pruned = True
+    conclude(run, slips.dropped_components(run.stack))
+    return [Prune(run.stack)]
+
+
+def on_cluster(name: str, steps: Callable[[Run], list[Step]]) -> None:
+    """One operation on the cluster, outside any block."""
+    if loading().names_only is None:
+        with in_turn() as run:
+            converge(run, name, steps(run) if ctx_host.get() is run.leader else [], barrier=True)
+
+
+class Block:
+    """Some components, as one host registers them. Only the leader's operations have steps."""
+
+    def __init__(self, run: Run, names: list[str]) -> None:
+        self._run, self._names = run, names
+        self._leads = ctx_host.get() is run.leader
+
+    @classmethod
+    def checked(cls, names: Sequence[str]) -> "Block | None":
+        """Once preflight has passed it. None where a command only collects the names."""
+        shared, names = loading(), list(dict.fromkeys(names))
+        if shared.names_only is not None:
+            shared.names_only += names
+            return None
+        with in_turn() as run:
+            block = cls(run, names)
+            shared.named.update(names)
+            if (block._leads or run.leader is None) and tuple(names) not in shared.checked:
+                shared.checked.add(tuple(names))
+                run.listed += [name for name in names if name not in run.listed]
+                conclude(run, cluster_problems(run, cache(block._stack) if block._leads else None))
+                if block._leads:
+                    hold_back(block._stack())
+        return block
+
+    def definitions(self, stack: Stack) -> list[Step]:
+        preparing = [*adoption_steps(stack), RepairWebhooks(stack), *upgrade_steps(stack)]
+        held = [Held(name, change) for name, change in stack.held.items() if name in self._names]
+        return [*held, *precautions(stack), *preparing, *order.definition_steps(stack)]
+
+    def begin(self, name: str, *phases: Callable[[Stack], Iterable[Step]]) -> None:
+        with in_turn() as run:
+            steps = [s for phase in phases for s in phase(self._stack())] if self._leads else []
+            converge(run, name, steps, barrier=True)
+
+    def finish(self) -> None:
+        with in_turn() as run:
+            last: list[Step] = []
+            if self._leads:
+                stack = self._stack()
+                for title, steps in ctx_host.get().loop(list(order.remaining_steps(stack))):
+                    converge(run, title, steps)
+                last = [SaveNotes(run.site)]
+                run.notes += [n for part in stack.selected for n in part.component.notes(run.site)]
+            converge(run, "Record the results", last, barrier=True)
+
+    def _stack(self) -> Stack:
+        run = self._run
+        run.everything.add(run.components())
+        stack = run.everything.listing(self._names)
+        noted = dict(run.site.recall(FROM_DEPLOY) or {})
+        for part in stack.selected:
+            noted.pop(name := part.component.name, None)
+            if isinstance(part.component, Task) and name not in catalog.packaged():
+                noted[name] = True
+        noted = {name: True for name in noted if name not in catalog.packaged()}
+        run.site.remember(FROM_DEPLOY, noted or None)
+        return stack

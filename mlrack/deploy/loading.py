@@ -1,0 +1,156 @@
+"""What the hosts share while each of them, side by side, runs deploy.py."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+from weakref import WeakKeyDictionary
+
+import click
+from pyinfra import logger
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.api.host import Host
+from pyinfra.api.state import BaseStateCallback, State
+from pyinfra.context import ctx_host, ctx_state
+
+from mlrack.deploy import catalog
+from mlrack.deploy.verdict import print_verdict
+from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.lifecycle.report import note_failure, report_on_exit
+from mlrack.paths import TASKS
+from mlrack.preflight.checks import new_host_problems, site_problems
+from mlrack.preflight.cluster import table
+from mlrack.run import Run
+from mlrack.run.interrupts import leave, on_signals
+from mlrack.shim import know_callers
+from mlrack.site import Machine, Site
+
+
+@dataclass
+class Loading(BaseStateCallback):
+    #: Set by a command that only wants to know what deploy.py lists. Tasks then add their names.
+    names_only: list[str] | None = None
+    #: For each host that is inside a block, the components that it has named there.
+    blocks: dict[Host, list[str]] = field(default_factory=dict)
+    #: The components that any host has named.
+    named: set[str] = field(default_factory=set)
+    #: The blocks that preflight has passed.
+    checked: set[tuple[str, ...]] = field(default_factory=set)
+    concluded: bool = False
+    error: str = ""
+
+    def operation_start(self, state: State, op_hash: str) -> None:  # type: ignore[override]
+        if not self.concluded:
+            self.concluded = True
+            check_the_rest()
+
+
+_loadings: WeakKeyDictionary[State, Loading] = WeakKeyDictionary()
+_turn = threading.RLock()
+
+
+def loading() -> Loading:
+    return _loadings.setdefault(ctx_state.get(), Loading())
+
+
+@contextmanager
+def in_turn() -> Iterator[Run]:
+    """The run, for one host at a time. The first to ask opens it. An error stops every host."""
+    state, shared = ctx_state.get(), loading()
+    with _turn:
+        if shared.error:
+            raise PyinfraError(shared.error)
+        try:
+            yield Run.opened(state) or _open(state)
+            return
+        except ProblemsError as error:
+            rows = table(error.problems)
+            shared.error = f"Preflight found problems, and nothing was changed.\n\n{rows}"
+        except MlrackError as error:
+            shared.error = f"Nothing was changed. {error}"
+        except PyinfraError as error:
+            shared.error = str(error)
+        note_failure(shared.error)
+        raise PyinfraError(shared.error)
+
+
+def refuse(reason: str) -> NoReturn:
+    """Inside the run, so that it ends with a verdict and a report."""
+    with in_turn() if loading().names_only is None else nullcontext():
+        raise PyinfraError(reason)
+
+
+def _open(state: State) -> Run:
+    know_callers()
+    report_on_exit(state, partial(print_verdict, state))
+    exit_on_signals()
+    run = Run(state, catalog.settings_model(), catalog.components)
+    state.add_callback_handler(loading())
+    if run.leader is None:
+        logger.warning("--limit leaves out the control plane, so only host steps run.")
+    return run
+
+
+def current_machine(
+    needs: Callable[[Machine], bool] = lambda _: True, runtime: str | None = None
+) -> Machine | None:
+    """For a host task: its host, if that is a node which has been read, and is as asked."""
+    if loading().names_only is not None:
+        return None
+    with in_turn() as run:
+        machine = run.machine(ctx_host.get())
+    if machine and machine.facts and runtime in (None, machine.facts.runtime) and needs(machine):
+        return machine
+    return None
+
+
+def current_site() -> Site:
+    with in_turn() as run:
+        return run.site
+
+
+def conclude(run: Run, problems: Iterable[Problem] = ()) -> None:
+    """Stop on an error among these and the hosts' problems, or show the warnings that are new."""
+    found = dict.fromkeys([*site_problems(run), *new_host_problems(run), *problems])
+    if not all(problem.warning for problem in found):
+        raise ProblemsError(found)
+    if new := [problem for problem in found if str(problem) not in run.site.warnings]:
+        logger.warning("%s", f"Preflight has warnings.\n\n{table(new)}\n")
+        run.site.warnings += map(str, new)
+
+
+def check_the_rest() -> None:
+    """What only the file's end shows, such as the problems of host tasks that no block follows."""
+    with in_turn() as run:
+        cause = f"deploy.py lists it for some hosts, but not for {run.leader}, which does its work."
+        strays = sorted(loading().named.difference(run.listed)) if run.leader else []
+        conclude(run, (Problem(name, cause, "Take it out of its `if`.") for name in strays))
+
+
+def refuse_to_run_a_task_file() -> None:
+    """Run as a deploy file, a task would only define itself, and exit with 0."""
+    state = ctx_state.get() if ctx_state.isset() else None
+    path = Path((state and state.current_deploy_filename) or ".").resolve()
+    if path.is_relative_to(TASKS.resolve()):
+        module = f"mlrack.tasks.{path.parent.name}"
+    elif path.name == "main.py" and path.parent.parent.name == "tasks":
+        module = f"tasks.{path.parent.name}"
+    else:
+        return
+    task = "TASK" if path.parent.name == "hosts" else "install"
+    raise PyinfraError(f"{path} is no deploy file. Run: pyinfra INVENTORY {module}.{task}")
+
+
+def exit_on_signals() -> None:
+    on_signals(_interrupted)
+
+
+def _interrupted(number: int, frame: FrameType | None) -> None:
+    """pyinfra's own handler exits with 0, which would pass for success. Exiting frees the lock."""
+    click.echo("Interrupted. A new run goes on from here.", err=True)
+    note_failure("It was interrupted.")
+    leave(128 + number)

@@ -1,0 +1,145 @@
+"""Loads an inventory and deploy.py as pyinfra does, for the commands that are not pyinfra."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import pyinfra
+from pyinfra import logger
+from pyinfra.api.config import Config
+from pyinfra.api.connect import connect_all, disconnect_all
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.api.operations import run_ops
+from pyinfra.api.output import set_echo, set_formatter
+from pyinfra.api.state import State, StateStage
+from pyinfra.context import ctx_config, ctx_host, ctx_inventory, ctx_state
+from pyinfra_cli.log import setup_logging
+from pyinfra_cli.util import exec_file, load_deploy_file, parse_cli_arg
+
+from mlrack.deploy import catalog
+from mlrack.deploy.loading import check_the_rest, exit_on_signals, loading
+from mlrack.errors import MlrackError, ProblemsError
+from mlrack.lifecycle.report import Report
+from mlrack.preflight.checks import unknown_names
+from mlrack.preflight.cluster import table
+from mlrack.run import Run
+from mlrack.shim import make_inventory
+from mlrack.stack import Stack
+
+_PACKAGED = Path(__file__).parents[1] / "new_site" / "deploy.py"
+
+
+@contextmanager
+def open_run(
+    inventory: str,
+    data: Iterable[str] = (),
+    connect_hosts: bool = True,
+    *,
+    need_cluster: bool = True,
+    plan: bool = False,
+) -> Iterator[Run]:
+    """A run in pyinfra's Prepare stage. Hosts that do not connect are in `state.failed_hosts`.
+
+    With `plan`, it has deploy.py's operations and what they would do. Else it has none.
+    """
+    _set_up_output()
+    pyinfra.is_cli = True  # Or it pairs the hosts' operations by number, and the leader has more.
+    state, config = State(check_for_changes=plan), Config()
+    state.cwd = str(Path.cwd())
+    if state.cwd not in sys.path:
+        sys.path.append(state.cwd)
+    ctx_state.set(state)
+    ctx_config.set(config)
+    run, error = None, "It was interrupted."
+    try:
+        if Path("config.py").is_file():
+            exec_file(str(Path("config.py").absolute()))
+        config.lock_current_state()
+        hosts = make_inventory(inventory, cwd=state.cwd, override_data=_overrides(data))
+        if not len(hosts):
+            raise MlrackError(f"{inventory} lists no host.", "Name an inventory file or folder.")
+        ctx_inventory.set(hosts)
+        state.init(hosts, config)
+        state.set_stage(StateStage.Connect)
+        if connect_hosts:
+            with suppress(PyinfraError):  # With no host left, the cluster may still answer.
+                connect_all(state)
+        state.set_stage(StateStage.Prepare)
+        file = "deploy.py" if Path("deploy.py").is_file() else str(_PACKAGED)
+        if plan and state.active_hosts:
+            load_deploy_file(state, file)
+            check_the_rest()
+        if not (run := Run.opened(state)):
+            listed = _listed(state, file)
+            model = catalog.settings_model()
+            run = Run(state, model, catalog.components, need_cluster=need_cluster)
+            run.listed = list(dict.fromkeys([*listed, *catalog.extra_names(run.settings)]))
+            known = Stack(run.site, run.components(), render=False)
+            if run.settings.only and (unknown := list(unknown_names(known))):
+                raise ProblemsError(unknown)
+        yield run
+        error = ""
+    except ProblemsError as found:
+        error = f"Nothing was changed.\n\n{table(found.problems)}"
+        raise MlrackError(error) from None
+    except (PyinfraError, MlrackError) as failure:
+        error = str(failure)
+        raise failure if isinstance(failure, MlrackError) else MlrackError(error) from None
+    finally:
+        if run:
+            run.close(error)
+        if state.initialised:
+            disconnect_all(state)
+
+
+def begin_executing(run: Run, report: Report) -> None:
+    """For a command that goes on from the plan, as pyinfra does after its question."""
+    logger.setLevel(logging.INFO)
+    exit_on_signals()
+    run.state.add_callback_handler(report)
+    run.state.set_stage(StateStage.Execute)
+    run.state.is_executing = True
+    run.begin_executing()
+
+
+def execute(run: Run) -> bool:
+    """Runs the operations. False if a host has failed."""
+    with suppress(PyinfraError):
+        run_ops(run.state)
+    return not run.state.failed_hosts
+
+
+def _listed(state: State, file: str) -> list[str]:
+    """The components that the file names. The site's own operations in it are dropped."""
+    names = loading().names_only = list[str]()
+    host = min(state.active_hosts or state.inventory, key=lambda h: "control_plane" not in h.groups)
+    state.current_deploy_filename = file
+    with ctx_host.use(host):
+        exec_file(file)
+    loading().names_only = None
+    for registered in (state.op_meta, state.ops[host], host.op_hash_order):
+        registered.clear()
+    return names
+
+
+def _set_up_output() -> None:
+    os.environ.setdefault("PYINFRA_PROGRESS", "off")
+    set_formatter(click.style)
+    set_echo(click.echo)
+    if not logger.handlers:
+        setup_logging(logging.WARNING)
+
+
+def _overrides(data: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for item in data:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise MlrackError(f"--data {key} has no value.", "Write it as --data KEY=VALUE.")
+        overrides[key] = parse_cli_arg(value)
+    return overrides

@@ -1,0 +1,97 @@
+"""The last lines of a deploy, after pyinfra's table: converged, what changed, or why it failed."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import click
+from pyinfra.api.state import State, StateStage
+
+from mlrack.lifecycle.report import Report
+from mlrack.run import Run
+
+_NAMED = 3
+
+
+class SiteOperation(NamedTuple):
+    name: str
+    hosts: list[str]
+    #: False for one that runs every time, or on a condition, and so says nothing of drift.
+    idempotent: bool
+
+
+def site_operations(run: Run) -> Iterator[SiteOperation]:
+    """Those of deploy.py's own that are due or, once pyinfra executes, have changed something."""
+    state = run.state
+    for key in state.get_op_order():
+        found = {host.name: ops[key] for host, ops in state.ops.items() if key in ops}
+        metas = {name: op.operation_meta for name, op in found.items()}
+        due = [name for name, meta in metas.items() if meta._maybe_is_change]
+        if state.is_executing:
+            due = [name for name, meta in metas.items() if meta.is_complete() and meta.executed]
+        if due and key not in run.proposing:
+            first = found[due[0]]
+            # pyinfra keeps the flag on the operation's function, and that only in this closure.
+            function = inspect.getclosurevars(first.command_generator).nonlocals["func"]
+            idempotent = function.is_idempotent and not first.global_arguments["_if"]
+            name = ", ".join(sorted(state.op_meta[key].names))
+            yield SiteOperation(name, sorted(due), idempotent)
+
+
+def print_verdict(state: State, report: Report) -> None:
+    run = Run.opened(state)
+    finished = not state.is_executing or state.current_stage == StateStage.Disconnect
+    if run and finished and not state.failed_hosts and (state.is_executing or not report.errors):
+        notes = run.notes if state.is_executing else []
+        lines, colour = [*notes, changes_made(run)], "yellow" if run.held else "green"
+    else:
+        lines, colour = [failure(state, run, report)], "red"
+    click.echo("\n".join(["", *lines[:-1], click.style(lines[-1], colour, bold=True)]), err=True)
+
+
+def changes_made(run: Run) -> str:
+    done = run.state.is_executing
+    if not done and not run.state.check_for_changes:
+        return "Nothing was changed. Leave out -y to see what is due."
+    parts = []
+    for heading, changes in run.changes.items():
+        unmade = ("held", "wait") if done else ("held",)
+        made = [change for change in changes if change.action not in unmade]
+        counts = Counter(change.action for change in made)
+        named = (f"{change.action} {change.subject}" for change in made)
+        counted = (f"{count} {action}" for action, count in counts.items())
+        parts += [f"{heading}: {', '.join(named if len(made) <= _NAMED else counted)}"] * bool(made)
+    parts += [f"{op.name}: {', '.join(op.hosts)}" for op in site_operations(run)]
+    if not parts and not run.held:
+        return "Converged: nothing was changed." if done else "Converged: nothing is due."
+    heading = "Changed:" if done else "Nothing was changed. Due:"
+    text = "\n  ".join([heading, *parts]) if parts else "Nothing was changed."
+    if run.held:
+        held = (f"{change.subject}: {change.note}" for change in run.held)
+        text += "\n  ".join(["\nHeld back for running work:", *held])
+        text += "\nRun again when that has ended, or set disrupt_jobs = True."
+    return text
+
+
+def failure(state: State, run: Run | None, report: Report) -> str:
+    # The first host to fail has the cause. Later ones may only have been stopped by it.
+    turns = {name: turn for turn, name in enumerate(run.failures if run else ())}
+    hosts = sorted(state.ops.items(), key=lambda each: turns.get(each[0].name, len(turns)))
+    for key in state.get_op_order() if state.is_executing else ():
+        for host, ops in hosts:
+            meta = ops[key].operation_meta if key in ops else None
+            failed = meta and meta.is_complete() and not meta.did_succeed()
+            if failed and host in state.failed_hosts:
+                name = ", ".join(sorted(state.op_meta[key].names))
+                on_cluster = run and key in run.cluster_operations
+                if not (error := run and run.failures.get("" if on_cluster else host.name)):
+                    return f"Failed: {name}, on {host}.\nMend what its output shows, and run again."
+                where = "" if on_cluster else f", on {host}"
+                cause = error.cause.splitlines()[0]
+                return f"Failed: {name}{where}. {cause}\n{error.remedy}".strip()
+    if report.stopped or not state.failed_hosts:
+        first = (report.stopped or "It stopped early.").splitlines()[0]
+        return f"Failed: {first}\nMend what is shown above, if anything, and run again."
+    names = ", ".join(sorted(host.name for host in state.failed_hosts))
+    return f"Failed: {names} cannot be reached.\nCheck that SSH works, and run again."

@@ -1,0 +1,218 @@
+"""What the rules look at. Each kind is listed once, however many nodes and pods there are."""
+
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from mlrack.component import Component, ComponentLocation
+from mlrack.deploy import catalog
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.masking import mask_message
+from mlrack.kube.objects import Obj, Ref, dig
+from mlrack.kube.pods import last_seen, log_tail, with_secrets
+from mlrack.kube.record import Record, read_record
+from mlrack.kube.transport import ApiError
+from mlrack.run import Run
+from mlrack.settings import Settings
+from mlrack.site import Machine
+
+T = TypeVar("T")
+
+_GROUPS = {
+    "": "ConfigMap Event LimitRange Namespace Node PersistentVolume PersistentVolumeClaim Pod "
+    "ResourceQuota Secret Service",
+    "apps": "DaemonSet Deployment ReplicaSet StatefulSet",
+    "batch": "Job",
+    "admissionregistration.k8s.io": "MutatingWebhookConfiguration ValidatingWebhookConfiguration",
+    "apiextensions.k8s.io": "CustomResourceDefinition",
+    "apiregistration.k8s.io": "APIService",
+    "certificates.k8s.io": "CertificateSigningRequest",
+    "discovery.k8s.io": "EndpointSlice",
+    "node.k8s.io": "RuntimeClass",
+    "scheduling.k8s.io": "PriorityClass",
+    "storage.k8s.io": "StorageClass",
+    "nvidia.com": "ClusterPolicy",
+    "kueue.x-k8s.io": "ClusterQueue LocalQueue ResourceFlavor Workload",
+    "kubeflow.org": "Profile PyTorchJob TFJob",
+    "trainer.kubeflow.org": "ClusterTrainingRuntime TrainingRuntime TrainJob",
+    "jobset.x-k8s.io": "JobSet",
+    "scheduling.volcano.sh": "PodGroup Queue",
+}
+#: The API and the kind, by the name that rules use.
+KINDS = {kind: (f"{group}/", kind) for group, kinds in _GROUPS.items() for kind in kinds.split()}
+KINDS["VolcanoJob"] = ("batch.volcano.sh/", "Job")
+_FIELDS = {"Event": "type=Warning"}
+_LOG_TAILS = 10
+
+
+class ClusterSnapshot:
+    """What it returns is shared between rules: never change it."""
+
+    def __init__(
+        self,
+        client: Client,
+        settings: Settings,
+        machines: Iterable[Machine] = (),
+        *,
+        arguments: Iterable[str] = ("INVENTORY",),
+        namespace: str | None = None,
+        deploying: bool = False,
+        components: Iterable[Component] | None = None,
+    ) -> None:
+        """`arguments` name the site in commands. `namespace` is read where not all may be."""
+        self.client, self.settings, self.machines = client, settings, list(machines)
+        self.deploying = deploying
+        #: Those to look at: the ones that deploy.py lists.
+        components = catalog.tasks() if components is None else components
+        self.components = {component.name: component for component in components}
+        #: Subjects that the user asked about. They are looked at wherever and however old.
+        self.focus: set[str] = set()
+        #: The objects of the file that the user asked about.
+        self.documents: list[Obj] = []
+        #: Why hosts could not be read, by their names.
+        self.host_errors: dict[str, str] = {}
+        self.unchecked: list[str] = []
+        self.now = datetime.now(UTC)
+        self._arguments, self._namespace = list(arguments), namespace
+        self._answers: dict[Any, Any] = {}
+        self._read = cache(client.read)
+        self._logs: dict[str, str | None] = {}
+        client.discovery.forget()
+
+    @classmethod
+    def of(cls, run: Run, **options: Any) -> "ClusterSnapshot":
+        listed = (component for component in run.components() if component.name in run.listed)
+        return cls(run.site.cluster, run.settings, run.site.machines, components=listed, **options)
+
+    def enabled(self, component: str) -> bool:
+        chosen = not self.settings.only or component in self.settings.only
+        listed = self.components.get(component)
+        return chosen and listed is not None and listed.enabled(self.settings)
+
+    @property
+    def locations(self) -> dict[str, ComponentLocation]:
+        """Of the components that should be there."""
+        found = ((name, each.location) for name, each in self.components.items())
+        return {name: location for name, location in found if location and self.enabled(name)}
+
+    def could_not_check(self, reason: str) -> None:
+        if reason not in self.unchecked:
+            self.unchecked.append(reason)
+
+    def once(self, key: Any, compute: Callable[[], T]) -> T:
+        """Keeps the answer, or the refusal."""
+        if key not in self._answers:
+            try:
+                self._answers[key] = compute()
+            except MlrackError as error:
+                self._answers[key] = error
+        if isinstance(answer := self._answers[key], MlrackError):
+            raise answer
+        return cast(T, answer)
+
+    @property
+    def record(self) -> Record:
+        return self.once("record", lambda: read_record(self.client))
+
+    def serves(self, kind: str) -> bool:
+        return self.client.resource(*KINDS[kind]) is not None
+
+    def all(self, kind: str) -> list[Obj]:
+        """Raises where they cannot be read, so that no rule takes that for absence."""
+        return self.once(("all", kind), lambda: self._list(kind))
+
+    def readable(self, kind: str) -> list[Obj]:
+        """For what a rule can do without. A refusal is noted, and gives none."""
+        try:
+            return self.all(kind)
+        except ApiError as error:
+            if not error.webhook_down:  # That has a rule of its own.
+                self.could_not_check(error.cause)
+            return []
+
+    def find(self, kind: str, name: str, namespace: str = "") -> Obj | None:
+        index = self.once(("index", kind), lambda: {Ref.of(o)[2:]: o for o in self.all(kind)})
+        return index.get((namespace, name))
+
+    def get(self, kind: str, name: str, namespace: str) -> Obj | None:
+        """One request for one object: for ConfigMaps and Secrets with fixed names."""
+        key = ("get", kind, name, namespace)
+        return self.once(key, lambda: self.client.get(*KINDS[kind], name, namespace))
+
+    def events(self, obj: Obj) -> list[Obj]:
+        """Its warnings, newest first."""
+        return self._events.get(obj["metadata"]["uid"], [])
+
+    def age(self, timestamp: str | None) -> float:
+        """Seconds since then; none for a time that is not set."""
+        return (self.now - datetime.fromisoformat(timestamp)).total_seconds() if timestamp else 0
+
+    def log(self, pod: Obj, container: str, *, like: str = "") -> str | None:
+        """The tail; None where it cannot be had. Pods with the same `like` share one request."""
+        key = f"{like or Ref.of(pod)} {container}"
+        if key not in self._logs and len(self._logs) < _LOG_TAILS:
+            try:
+                self._logs[key] = self.masked(log_tail(self.client, pod, container, 60), pod)
+            except ApiError:
+                self._logs[key] = None
+        return self._logs.get(key)
+
+    def masked(self, text: str, pod: Obj) -> str:
+        """What the pod wrote, without the secrets that it was given."""
+        return text and mask_message(text, with_secrets(pod, self._read))
+
+    def kubectl(self, *arguments: str, on: Obj | None = None) -> str:
+        """The command for this cluster. With `on`, that object follows the first argument."""
+        if on:
+            group, kind, namespace, name = Ref.of(on)
+            plain = group in ("", "apps", "batch") or group.endswith(".k8s.io")
+            target = kind.lower() + ("" if plain and ".x-" not in group else f".{group}")
+            where = ("-n", namespace) if namespace else ()
+            arguments = (*where, arguments[0], f"{target}/{name}", *arguments[1:])
+        file, context = self.settings.kubeconfig, self.settings.kube_context
+        options = ["--context", context] if context else []
+        if file and file != os.environ.get("KUBECONFIG"):
+            if os.pathsep in file:  # The flag takes one file only.
+                return shlex.join(["env", f"KUBECONFIG={file}", "kubectl", *arguments, *options])
+            options += ["--kubeconfig", str(Path(file).expanduser())]
+        return shlex.join(["kubectl", *arguments, *options])
+
+    def logs_of(self, namespace: str, deployment: str, *options: str) -> str:
+        return self.kubectl("-n", namespace, "logs", f"deployment/{deployment}", *options)
+
+    def ssh(self, node: str, *command: str) -> str:
+        names = (m.name for m in self.machines if node in (m.node, m.name) and "@" not in m.name)
+        return shlex.join(["ssh", next(names, node), shlex.join(command)])
+
+    def deploy(self) -> str:
+        return shlex.join(["pyinfra", self._arguments[0], "deploy.py", *self._arguments[1:]])
+
+    def _list(self, kind: str) -> list[Obj]:
+        fields = _FIELDS.get(kind, "")
+        # CRDs are megabytes of schema, and the others may hold secrets.
+        brief = kind in ("CustomResourceDefinition", "Secret", "ConfigMap")
+        listing = partial(self.client.list, *KINDS[kind], fields=fields, metadata_only=brief)
+        try:
+            return listing()
+        except ApiError as error:
+            if error.status != 403 or not self._namespace:
+                raise
+            self.could_not_check(error.cause)
+            return listing(self._namespace)
+
+    @cached_property
+    def _events(self) -> dict[str, list[Obj]]:
+        by_uid = defaultdict(list)
+        for event in sorted(self.readable("Event"), key=last_seen, reverse=True):
+            by_uid[dig(event, "involvedObject", "uid")].append(event)
+        return by_uid
+
+
+def subject(obj: Obj) -> str:
+    return str(Ref.of(obj))

@@ -1,0 +1,205 @@
+"""The pods that are in trouble and are our business, with what they have to say."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlrack.doctor.finding import Finding
+from mlrack.doctor.layout import is_watched
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.objects import (
+    Obj,
+    condition,
+    containers,
+    dig,
+    is_deleted,
+    labels,
+    name_of,
+    namespace_of,
+    owners,
+    selects,
+)
+from mlrack.kube.pods import container_statuses, has_ended, log_lines, pod_trouble
+from mlrack.tasks.gpu_operator.devices import was_executed
+from mlrack.tasks.gpu_operator.operands import holding_up, operand, retrying_step
+
+GPU_CHECK = "cuda-vectoradd"
+#: After this many seconds, a pod's failure is history.
+RECENT = 3600
+_LOG_LINES_SHOWN = 3
+#: A validation that passes takes a few seconds.
+_VALIDATION_SECONDS = 30
+
+
+@dataclass
+class TroubledPod:
+    cluster: ClusterSnapshot
+    pod: Obj
+
+    @property
+    def node(self) -> str:
+        return str(self.pod["spec"].get("nodeName", ""))
+
+    @cached_property
+    def container(self) -> Obj:
+        """The status of the container that is to blame; empty where none is."""
+        statuses = container_statuses(self.pod)
+        blamed = (
+            status
+            for status in statuses
+            if dig(status, "state", "terminated", "exitCode")
+            or dig(status, "state", "waiting", "reason") not in (None, *_STARTING)
+            or (dig(status, "lastState", "terminated", "exitCode") and not status.get("ready"))
+        )
+        return next(blamed, {}) or (retrying_step(self.pod) if self.is_retrying else {})
+
+    @cached_property
+    def is_retrying(self) -> bool:
+        """Whether it is an operand that has long been at one validation, and waits for no other."""
+        since = dig(retrying_step(self.pod), "state", "running", "startedAt")
+        if not operand(self.pod) or self.cluster.age(since) < _VALIDATION_SECONDS:
+            return False
+        here = (p for p in self.cluster.all("Pod") if p["spec"].get("nodeName") == self.node)
+        return self.pod in holding_up(list(filter(operand, here)))
+
+    @property
+    def waiting(self) -> str:
+        return str(dig(self.container, "state", "waiting", "reason", default=""))
+
+    @property
+    def ending(self) -> Obj:
+        """How that container last ended."""
+        states = (dig(self.container, key, "terminated") for key in ("state", "lastState"))
+        return next(filter(None, states), {})
+
+    @property
+    def image(self) -> str:
+        named = (c for c in containers(self.pod["spec"]) if c["name"] == self.container.get("name"))
+        return str(next(named, {}).get("image", ""))
+
+    @property
+    def unschedulable(self) -> str:
+        """The scheduler's words; empty unless it found no node."""
+        scheduled = condition(self.pod, "PodScheduled")
+        refused = scheduled.get("status") == "False" and scheduled.get("reason") == "Unschedulable"
+        return scheduled.get("message") or "Unschedulable" if refused else ""
+
+    @cached_property
+    def status(self) -> list[str]:
+        """What the kubelet and the scheduler say."""
+        trouble = pod_trouble(self.pod)
+        lines = [trouble.reason] if trouble else []
+        if self.waiting and (ending := self.ending):
+            said = f"it last exited with {ending.get('exitCode')} ({ending.get('reason')})"
+            lines.append(": ".join(filter(None, (said, ending.get("message")))))
+        return [self.cluster.masked(line, self.pod) for line in lines] if self.ending else lines
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        events = self.cluster.events(self.pod)
+        return list(dict.fromkeys(f"{e.get('reason')}: {e.get('message', '')}" for e in events))
+
+    @cached_property
+    def log(self) -> list[str]:
+        if not (self.ending or self.is_retrying) or not was_executed(self.pod):
+            return []
+        like = f"{owner_of(self.pod)} {self.ending.get('exitCode')}"
+        text = self.cluster.log(self.pod, self.container["name"], like=like) or ""
+        return [f"log: {line}" for line in log_lines(text)]
+
+    @property
+    def log_tail(self) -> list[str]:
+        return self.log[-_LOG_LINES_SHOWN:]
+
+    def finding(
+        self,
+        cause: str,
+        evidence: Iterable[str],
+        remedy: str,
+        command: str = "",
+        *,
+        needs: Iterable[str] = (),
+        breaks: Iterable[str] = (),
+        fallback: bool = False,
+    ) -> Finding:
+        """With `fallback`, it gives way to any rule that knows more about the pod."""
+        name = subject(self.pod)
+        relied_on = {f"Node/{self.node}", *needs}
+        return Finding(
+            name,
+            cause,
+            list(dict.fromkeys(evidence)),
+            remedy,
+            command or self.cluster.kubectl("describe", on=self.pod),
+            breaks={*self._dependents(), *breaks},
+            needs=relied_on | {name} if fallback else relied_on,
+        )
+
+    @property
+    def logs_command(self) -> str:
+        container = ("-c", self.container["name"]) if self.container else ()
+        return self.cluster.kubectl("logs", *container, on=self.pod)
+
+    def _dependents(self) -> Iterator[str]:
+        yield f"pods of {owner_of(self.pod)}"
+        yield from (subject(s) for s in self.cluster.readable("Service") if selects(s, self.pod))
+        if app := operand(self.pod):
+            yield f"{app} on {self.node}"
+
+
+_STARTING = ("PodInitializing", "ContainerCreating")
+
+
+def troubled_pods(cluster: ClusterSnapshot) -> list[TroubledPod]:
+    return cluster.once("troubled pods", lambda: list(_troubled_pods(cluster)))
+
+
+def saying(
+    cluster: ClusterSnapshot, pattern: str, *, logs: bool = False
+) -> Iterator[tuple[TroubledPod, list[str]]]:
+    """The pods whose status, events or, if asked, log match; each with its evidence."""
+    for troubled in troubled_pods(cluster):
+        lines = [*troubled.status, *troubled.warnings, *(troubled.log if logs else ())]
+        if matching := [line for line in lines if re.search(pattern, line, re.I)]:
+            yield troubled, [*troubled.status[:1], matching[-1 if logs else 0]]
+
+
+def owner_of(pod: Obj) -> str:
+    """The subject of its controller, looking through a ReplicaSet; its own if it has none."""
+    owner = next((each for each in owners(pod) if each.get("controller")), None)
+    kind, name = (owner["kind"], owner["name"]) if owner else ("Pod", name_of(pod))
+    if kind == "ReplicaSet" and (suffix := labels(pod).get("pod-template-hash")):
+        kind, name = "Deployment", name.removesuffix(f"-{suffix}")
+    return f"{kind}/{namespace_of(pod)}/{name}"
+
+
+def is_gpu_check(pod: Obj) -> bool:
+    return any(
+        GPU_CHECK in container["name"] or "vectoradd" in container.get("image", "").lower()
+        for container in pod["spec"]["containers"]
+    )
+
+
+def is_recent(cluster: ClusterSnapshot, pod: Obj) -> bool:
+    ends = [dig(status, "state", "terminated", "finishedAt") for status in container_statuses(pod)]
+    last = max(filter(None, ends), default=pod["metadata"]["creationTimestamp"])
+    return cluster.age(last) < RECENT or subject(pod) in cluster.focus
+
+
+def _troubled_pods(cluster: ClusterSnapshot) -> Iterator[TroubledPod]:
+    pods = cluster.all("Pod")
+    # A failed pod is of no concern once another has taken its place.
+    newest: dict[str, str] = {}
+    for pod in pods:
+        if dig(pod, "status", "phase") != "Failed":
+            owner = owner_of(pod)
+            newest[owner] = max(newest.get(owner, ""), pod["metadata"]["creationTimestamp"])
+    for pod in pods:
+        if is_deleted(pod) or not pod_trouble(pod):
+            continue
+        replaced = newest.get(owner_of(pod), "") > pod["metadata"]["creationTimestamp"]
+        if has_ended(pod) and (replaced or not is_recent(cluster, pod)):
+            continue
+        if is_watched(cluster, pod) or is_gpu_check(pod):
+            yield TroubledPod(cluster, pod)

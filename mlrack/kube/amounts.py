@@ -1,0 +1,45 @@
+"""What pods ask for, and what a ClusterQueue has to give."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from decimal import Decimal
+
+from mlrack.kube.objects import Obj, dig
+from mlrack.kube.quantity import parse_quantity
+
+Amounts = dict[str, Decimal]
+
+
+def amounts(quantities: Obj | None) -> Amounts:
+    parsed = {name: parse_quantity(text) for name, text in (quantities or {}).items()}
+    return defaultdict(Decimal, parsed)
+
+
+def total(parts: Iterable[Amounts]) -> Amounts:
+    summed = amounts({})
+    for name, amount in (item for part in parts for item in part.items()):
+        summed[name] += amount
+    return summed
+
+
+def asked(resources: Obj | None) -> Amounts:
+    """A limit counts where there is no request."""
+    return amounts(dig(resources, "limits", default={}) | dig(resources, "requests", default={}))
+
+
+def requests(pod_spec: Obj) -> Amounts:
+    return total(asked(dig(each, "resources")) for each in pod_spec.get("containers") or [])
+
+
+def flavors(queue: Obj) -> list[Obj]:
+    groups = dig(queue, "spec", "resourceGroups", default=[])
+    return [flavor for group in groups for flavor in group.get("flavors") or []]
+
+
+def quotas(queue: Obj) -> dict[tuple[str, str], Decimal]:
+    """Its nominal quota, by flavor and resource."""
+    return {
+        (flavor["name"], resource["name"]): parse_quantity(resource["nominalQuota"])
+        for flavor in flavors(queue)
+        for resource in flavor.get("resources") or []
+    }

@@ -1,0 +1,49 @@
+"""Remembers which objects were found converged, so that a re-run needs no dry run for them.
+
+An entry holds only while the object's UID, its resourceVersion and the digest of what we want
+are all as they were. Any write changes the second, and a rebuilt cluster the first.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+from mlrack import __version__
+from mlrack.kube.objects import Obj, Ref
+from mlrack.paths import write_atomic
+
+
+class ConvergedCache:
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
+        self._entries = self._saved = self._load()
+
+    def holds(self, head: Obj, wanted: str) -> bool:
+        return self._entries.get(_key(head)) == _entry(head, wanted)
+
+    def add(self, live: Obj, wanted: str) -> None:
+        if self._entries is self._saved:
+            self._entries = dict(self._saved)
+        self._entries[_key(live)] = _entry(live, wanted)
+
+    def save(self) -> None:
+        if self._file and self._entries != self._saved:
+            self._saved = self._entries
+            content = json.dumps({"mlrack": __version__, "converged": self._entries})
+            with contextlib.suppress(OSError):  # It only saves time.
+                write_atomic(self._file, content.encode(), 0o600)
+
+    def _load(self) -> dict[str, str]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(self._file.read_bytes()) if self._file else {}
+            if stored["mlrack"] == __version__:
+                return dict(stored["converged"])
+        return {}
+
+
+def _key(obj: Obj) -> str:
+    return "/".join(Ref.of(obj))
+
+
+def _entry(live: Obj, wanted: str) -> str:
+    return f"{live['metadata']['uid']} {live['metadata']['resourceVersion']} {wanted}"

@@ -1,0 +1,142 @@
+"""HTTP to a pod through a port-forward.
+
+It arrives on the pod's own loopback. So, unlike a call through the API server's proxy, it meets
+no NetworkPolicy, and needs no route from the control plane to the pods.
+"""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import urllib3
+from urllib3.connection import HTTPConnection
+from websocket import WebSocket, WebSocketException
+
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, Ref, is_deleted, is_true, selects
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+# Each message begins with its channel's number.
+_PROTOCOL = "v4.channel.k8s.io"
+_DATA, _ERROR = b"\0", b"\1"
+_MESSAGE_BYTES = 1 << 18
+
+
+class NoAnswer(MlrackError):
+    """Nothing came back from the pod."""
+
+
+def ready_pod(client: Client, service: str, namespace: str) -> Obj:
+    """One that the Service would send a call to."""
+    ref = Ref("", "Service", namespace, service)
+    if not (found := client.read(ref)):
+        raise NoAnswer(f"There is no {ref}.")
+    for pod in client.list("v1", "Pod", namespace):
+        if selects(found, pod) and is_true(pod, "Ready") and not is_deleted(pod):
+            return pod
+    raise NoAnswer(f"No pod of {ref} is ready.")
+
+
+def request(
+    client: Client, pod: Obj, port: int, method: str, url: str, body: Any = None
+) -> tuple[int, bytes]:
+    """The status and body of the pod's answer. `body` is sent as JSON."""
+    payload = None if body is None else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json"}
+    try:
+        with pool(client, pod, port) as http:
+            answer = http.request(
+                method, f"http://localhost:{port}{url}", payload, headers=headers, redirect=False
+            )
+            return answer.status, answer.data
+    except urllib3.exceptions.HTTPError as error:
+        reason = error.args[-1]
+        raise NoAnswer(f"No answer from port {port} of {Ref.of(pod)}: {reason}") from None
+
+
+@contextmanager
+def pool(
+    client: Client, pod: Obj, port: int, retries: urllib3.Retry | bool = False
+) -> Iterator[urllib3.PoolManager]:
+    """One connection at a time, to that port of the pod, whichever host a URL names."""
+    ref = Ref.of(pod)
+    path = f"/api/v1/namespaces/{ref.namespace}/pods/{ref.name}/portforward?ports={port}"
+
+    class Connection(HTTPConnection):
+        def _new_conn(self) -> Any:
+            opened.close()
+            channels = opened.enter_context(client.transport.websocket(path, _PROTOCOL))
+            with _as_os_errors():
+                for _ in (_DATA, _ERROR):
+                    channels.recv()  # Each channel first repeats the port.
+            return _Socket(channels)
+
+        def putheader(self, header: str, *values: Any) -> None:  # type: ignore[override]
+            # In UTF-8, as S3's signatures count them. http.client would send Latin-1.
+            sent = (v.encode().decode("latin-1") if isinstance(v, str) else v for v in values)
+            super().putheader(header, *sent)
+
+        @property
+        def is_connected(self) -> bool:
+            return self.sock is not None
+
+    class Pool(urllib3.HTTPConnectionPool):
+        ConnectionCls = Connection
+
+    with ExitStack() as opened, urllib3.PoolManager(retries=retries) as manager:
+        manager.pool_classes_by_scheme = {"http": Pool}
+        yield manager
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except WebSocketException as error:
+        raise OSError(str(error)) from None
+
+
+class _Socket:
+    """As much of a socket as urllib3 and http.client use."""
+
+    def __init__(self, channels: WebSocket) -> None:
+        self._channels = channels
+
+    def sendall(self, data: bytes) -> None:
+        with _as_os_errors():
+            for start in range(0, len(data), _MESSAGE_BYTES):
+                self._channels.send_binary(_DATA + data[start : start + _MESSAGE_BYTES])
+
+    def makefile(self, _mode: str) -> io.BufferedReader:
+        return io.BufferedReader(_Incoming(self._channels))
+
+    def settimeout(self, _seconds: float | None) -> None:
+        """The transport's holds."""
+
+    def close(self) -> None:
+        """http.client calls it before it has read a last answer, so the channels stay open."""
+
+
+class _Incoming(io.RawIOBase):
+    def __init__(self, channels: WebSocket) -> None:
+        self._channels = channels
+        self._unread = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        while not (count := self._unread.readinto(buffer)):
+            with _as_os_errors():
+                message = self._channels.recv()
+            if not isinstance(message, bytes):  # The pod has closed the connection.
+                return 0
+            if message.startswith(_ERROR):
+                raise OSError(message[1:].decode(errors="replace"))
+            self._unread = io.BytesIO(message[1:])
+        return count

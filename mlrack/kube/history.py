@@ -1,0 +1,46 @@
+"""The last runs that changed something or failed, in a ConfigMap beside the record."""
+
+import json
+from contextlib import suppress
+
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, dig, named
+from mlrack.kube.transport import ApiError
+
+FORMAT = 1
+KEPT = 100
+HISTORY = named("v1", "ConfigMap", "mlrack-history", "kube-system")
+_KEY = "history.json"
+_REQUIRED = {"id", "started", "who", "command", "success", "changes", "error"}
+_TRIES = 5
+
+
+def read_history(client: Client) -> list[Obj]:
+    """Oldest first."""
+    return _runs(client.reread(HISTORY))
+
+
+def note_run(client: Client, run: Obj) -> None:
+    """Adds it, or replaces the entry with its `id`. A run that only failed holds no lock."""
+    for _ in range(_TRIES):
+        holder = client.reread(HISTORY)
+        runs = list(({each["id"]: each for each in _runs(holder)} | {run["id"]: run}).values())
+        data = {_KEY: json.dumps({"format": FORMAT, "runs": runs[-KEPT:]}, indent=1)}
+        try:
+            (client.update if holder else client.create)({**(holder or HISTORY), "data": data})
+            return
+        except ApiError as error:
+            if error.status != 409:
+                raise
+
+
+def _runs(holder: Obj | None) -> list[Obj]:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):  # If damaged, begin anew.
+        stored = json.loads(dig(holder, "data", _KEY, default=""))
+        if stored["format"] > FORMAT:
+            raise MlrackError(
+                "A newer mlrack wrote the history.", "Upgrade mlrack on this machine."
+            )
+        return [run for run in stored["runs"] if run.keys() >= _REQUIRED]
+    return []

@@ -1,0 +1,17 @@
+"""How a job stands, whichever controller runs it."""
+
+from mlrack.kube.objects import Obj, dig, is_true
+
+_CONDITIONS = ("Complete", "Completed", "Failed", "Finished", "Succeeded")
+
+
+def is_finished(job: Obj) -> bool:
+    if job["kind"] == "Workflow":
+        return dig(job, "status", "phase") in ("Succeeded", "Failed", "Error")
+    if phase := dig(job, "status", "state", "phase"):  # Volcano's.
+        return phase in ("Aborted", "Completed", "Failed", "Terminated")
+    return any(is_true(job, name) for name in _CONDITIONS)
+
+
+def is_suspended(job: Obj | None) -> bool:
+    return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))

@@ -1,0 +1,137 @@
+"""Finds the values that text gives to secret names, in YAML, JSON, INI, XML or a command."""
+
+import re
+from collections.abc import Iterator
+
+from mlrack.kube.masking.names import FLAG, NO_SECRET, is_part_of_secret, is_secret
+from mlrack.kube.masking.shapes import QUOTED, Span, unquoted
+
+_PROSE = re.compile(
+    r"(?i:a|an|the|it|its|this|there|is|was|has|not|no|to|or|and|for|of|in|cannot|could|unable"
+    r"|failed|error|invalid|open|expected"
+    r"|connection|context|permission|forbidden|unauthorized)[ :]|`"
+)
+
+
+_NAME = r"[\w./-]++"
+_ASSIGNMENT = re.compile(
+    rf"""(?<![\w./-])({_NAME})(\\?["']]?)?[ \t]*+(=>|:=|=(?!=)|:(?!//)|(?<=["']),(?= ?["']))"""
+    r"[ \t]*+"
+)
+_SPACED_FLAG = re.compile(
+    r"""(?<![\w./-])(--?[A-Za-z][\w.-]*+)(?:\\?["'])?(?:,|(?=\s))(?:\s|\\\n)*+(?:- ++)?"""
+)
+_PAIR = re.compile(
+    rf"""(?i)\b(?:name|key|path)\\?["']?[:=>]\s*+\\?["']?({_NAME})"""
+    r"""(?:(?:</\w++>)?\W{1,80}value\\?["']?[:=>][ \t]*+|["']>)"""
+)
+_VALUE_THEN_NAME = re.compile(
+    r"""value["']?: *+("(?:[^"\\]|\\.)*+"|'[^']*+'|.{1,200}+),?\s{0,80}+"""
+    rf"""["']?name["']?: *+["']?({_NAME})"""
+)
+_ELEMENT = re.compile(r"<([\w:.-]++)(?: [^<>]*+)?>\s*+(?:<!\[CDATA\[)?([^<]++)(?=</)")
+_LINE_START = re.compile(r"(?:\A|\n)([ \t#+-]*+)(?:(?:export|set|ENV) )?[\"']?\Z")
+_ENCLOSED = re.compile(rf"{QUOTED}|\[[^\]]*+]?|\{{[^}}]*+}}*")
+_BLOCK_START = re.compile(r"([|>][-+\d]*)?[ \t\r]*+(?=\n)")
+_BLOCK_LINE = re.compile(
+    rf"\n(?P<indent>[ \t]*+)(?P<item>- ++)?(?:(?P<key>{_NAME}):(?: ++|(?=\r?\n)))?(?P<value>.*+)"
+)
+_MEMBER = re.compile(
+    rf"""(?:\\?["']?(?P<key>{_NAME})\\?["']?:[\s\[{{]*+)?(?P<value>{QUOTED}|[^\s,\[\]{{}}]++)"""
+)
+_UP_TO = {
+    "\n": re.compile(r"(?:\\\n|(?! --[a-z]).)*+"),
+    " ": re.compile(r"(?:(?i:bearer|basic|token|apikey|negotiate) ++)?(?:\$\(cat \S++|\S*+)"),
+    **{end: re.compile(rf"[^{end}\n]*+") for end in "\"';<"},
+    "&": re.compile(r"""[^&\s"]*+"""),
+}
+
+
+def by_name(text: str) -> Iterator[Span]:
+    for match in _ELEMENT.finditer(text):
+        if is_secret(match[1], match[2].strip()):
+            yield match.span(2)
+    for match in _VALUE_THEN_NAME.finditer(text):
+        if is_secret(match[2], match[1]):
+            yield match.span(1)
+    has_secret = "kind: Secret" in text
+    for pattern in (_ASSIGNMENT, _SPACED_FLAG, _PAIR):
+        done = 0
+        for match in pattern.finditer(text):
+            name = "stringData" if has_secret and match[1] == "data" else match[1]
+            if match.start() >= done and is_secret(name):
+                spans, done = _value(text, match, name)
+                yield from spans
+
+
+def _value(text: str, match: re.Match[str], name: str) -> tuple[list[Span], int]:
+    """What is secret in the value that follows a secret name, and how far that was read."""
+    start, before = match.end(), text[max(match.start() - 200, 0) : match.start()]
+    line = _LINE_START.search(before if match.start() <= 200 else f".{before}")
+    if match.re is _SPACED_FLAG:
+        line = None
+    elif block := _BLOCK_START.match(text, start):
+        indent = len(line[1]) if line else len(before.rpartition("\n")[2])
+        return _block(text, block.end(), indent, is_text=bool(block[1]), name=name)
+    if enclosed := _ENCLOSED.match(text, start):
+        # A comma assigns in define("name", "value"), but not in a list.
+        in_list = match.re is _ASSIGNMENT and match[3] == ","
+        if in_list and not before.endswith(("('", '("')):
+            return [], start
+        end = enclosed.end()
+        if enclosed[0].startswith(("{", "[")) and not NO_SECRET.fullmatch(enclosed[0]):
+            members = _MEMBER.finditer(text, start, end)
+            return [span for each in members for span in _member(text, each, name)], end
+    else:
+        if _is_no_assignment(text, match, before, bool(line)):
+            return [], start
+        opener = "" if match.re is not _ASSIGNMENT or match[2] else before[-1:]
+        ends = {"?": "&", "&": "&", ";": ";", '"': '"', "'": "'"}.get(opener, "\n" if line else " ")
+        end = end_before(
+            "<" if match[0].endswith(">") and "=>" not in match[0] else ends, text, start
+        )
+    first, last = unquoted(text, start, end)
+    value = text[first:last]
+    is_flag = match.re is _SPACED_FLAG and FLAG.fullmatch(value)
+    return [(first, last)] if is_secret(name, value) and not is_flag else [], end
+
+
+def _is_no_assignment(text: str, match: re.Match[str], before: str, starts_line: bool) -> bool:
+    """Such as an object before what is said of it, a sentence, or an image and its tag."""
+    after = text[match.end() : match.end() + 20]
+    if re.match(r"[A-Z][a-z]\w*/", match[1]):
+        return True
+    if match[0].endswith(":") and match.re is _ASSIGNMENT and not match[2]:
+        is_tag = re.match(r"(v?\d{1,5}(\.\d+)*|latest)(?!\w)", after)
+        return bool(is_tag or "/" in match[1] or before.endswith(":"))
+    return not match[0].rstrip().endswith("=") and not starts_line and bool(_PROSE.match(after))
+
+
+def _block(text: str, end: int, indent: int, *, is_text: bool, name: str) -> tuple[list[Span], int]:
+    """YAML's lines under a key."""
+    spans = []
+    while line := _BLOCK_LINE.match(text, end):
+        depth, item = len(line["indent"]), line["item"]
+        if line[0].strip() and (depth < indent or (depth == indent and (is_text or not item))):
+            break
+        spans += [(line.end("indent"), line.end())] if is_text else _member(text, line, name)
+        end = line.end()
+    return spans, end
+
+
+def _member(text: str, member: re.Match[str], name: str) -> list[Span]:
+    """Of a list or a mapping with a secret name."""
+    start, end = unquoted(text, *member.span("value"))
+    key, value = member["key"] or name, text[start:end]
+    if is_secret(key, value) if key in (name, "key") else is_part_of_secret(key, value):
+        return [(start, end)]
+    return (
+        [(start, end)]
+        if any(map(is_secret, re.findall(r"(?<![\w.-])[\w.-]++(?==)", value)))
+        else []
+    )
+
+
+def end_before(mark: str, text: str, start: int) -> int:
+    found = _UP_TO[mark].match(text, start)
+    return found.end() if found else start

@@ -1,0 +1,15 @@
+"""mlrack's own marks on objects, and the kinds that it treats alike."""
+
+MANAGER = "mlrack"
+#: Label on all that we apply. Its value is the component's name.
+COMPONENT = "mlrack/component"
+#: Annotation, "true": the object is data, and only `--delete-data` removes it.
+KEEP = "mlrack/keep"
+#: Annotation, "true": create the object, then never change it.
+CREATE_ONLY = "mlrack/create-only"
+#: Annotation on a Job: the Secret that it makes. The Job runs only while that is missing.
+PRODUCES = "mlrack/produces"
+
+WORKLOADS = frozenset({"Deployment", "DaemonSet", "StatefulSet"})
+WEBHOOK_CONFIGURATIONS = {"MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"}
+INTERCEPTORS = WEBHOOK_CONFIGURATIONS | {"APIService"}

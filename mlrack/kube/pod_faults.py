@@ -1,0 +1,87 @@
+"""Tells a pod that is failing from one that is only slow, and fetches what it has to say."""
+
+from functools import partial
+
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.masking import mask_message
+from mlrack.kube.objects import Obj, dig, is_true, name_of
+from mlrack.kube.pods import (
+    PULL_FAILURES,
+    container_statuses,
+    last_seen,
+    log_lines,
+    log_tail,
+    pod_trouble,
+    with_secrets,
+)
+from mlrack.kube.wait import Fault
+
+# Upstream's advice can be a dozen lines long, and comes last.
+_LOG_LINES = 20
+CANNOT_BE_MADE = frozenset({"CreateContainerConfigError", "CreateContainerError"})
+_PULL_REMEDY = (
+    "Check the image's name, and that the node reaches its registry "
+    "(see image_registry and image_pull_secrets)."
+)
+
+
+def pull_fault(client: Client, pod: Obj) -> Fault | None:
+    """An image of the pod could not be pulled."""
+    if not any(_waiting(status) in PULL_FAILURES for status in container_statuses(pod)):
+        return None
+    # The status shows the last failure all through the next pull, however long that takes.
+    events = events_of(client, pod)
+    failures = [event for event in events if event.get("reason") == "Failed"]
+    said = [e["message"] for e in failures if e.get("message", "").startswith("Failed to pull")]
+    key = (pod["metadata"]["uid"], "pull")
+    trying = bool(events) and events[-1].get("reason") == "Pulling"
+    return Fault(key, _reason(pod), _PULL_REMEDY, lambda: said[-1:], trying=trying)
+
+
+def crash_fault(client: Client, pod: Obj) -> Fault | None:
+    """A container of the pod has failed, and has not been well since."""
+    if dig(pod, "status", "phase") == "Succeeded" or is_true(pod, "Ready"):
+        return None
+    for status in container_statuses(pod):
+        key = (pod["metadata"]["uid"], status["name"])
+        if _waiting(status) in CANNOT_BE_MADE:
+            return Fault(key, _reason(pod))
+        running = dig(status, "state", "running") is not None
+        ended = dig(status, "state", "terminated") or dig(status, "lastState", "terminated") or {}
+        failed = ended.get("exitCode") and not status["ready"]
+        if failed or _waiting(status) == "CrashLoopBackOff":
+            log = partial(log_end, client, pod, status["name"])
+            attempts = status.get("restartCount", 0)
+            return Fault(key, _reason(pod), evidence=log, attempts=attempts, trying=running)
+    return None
+
+
+def log_end(client: Client, pod: Obj, container: str) -> list[str]:
+    """A heading, and the last lines of the container's log."""
+    name = name_of(pod)
+    try:
+        text = log_tail(client, pod, container, _LOG_LINES)
+    except MlrackError as error:
+        return [f"The log of {container} in {name} cannot be read: {error.cause}"]
+    lines = log_lines(mask_message(text, with_secrets(pod, client.read)))[-_LOG_LINES:]
+    return [f"The log of {container} in {name} ends:", *(f"| {line}" for line in lines)]
+
+
+def events_of(client: Client, obj: Obj) -> list[Obj]:
+    """Oldest first. Of two in the same second, a warning counts as the later."""
+    metadata = obj["metadata"]
+    # Some programs give a node's name as its UID.
+    key = "uid" if "namespace" in metadata else "name"
+    fields = f"involvedObject.kind={obj['kind']},involvedObject.{key}={metadata[key]}"
+    events = client.list("v1", "Event", metadata.get("namespace"), fields=fields)
+    return sorted(events, key=lambda event: (last_seen(event), event.get("type") == "Warning"))
+
+
+def _waiting(status: Obj) -> str:
+    return str(dig(status, "state", "waiting", "reason", default=""))
+
+
+def _reason(pod: Obj) -> str:
+    trouble = pod_trouble(pod)
+    return trouble.reason if trouble else ""

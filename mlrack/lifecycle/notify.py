@@ -1,0 +1,108 @@
+"""Tells of failures, new drift and recoveries, once each.
+
+What was told is kept on this machine: a converged run writes nothing to the cluster, and a failed
+one may not reach it.
+"""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyinfra import logger
+
+from mlrack import shim
+from mlrack.errors import Problem, caution
+from mlrack.kube.masking import mask_text
+from mlrack.kube.objects import Obj, digest
+from mlrack.paths import state_dir, write_atomic
+from mlrack.settings import Settings
+
+_SECONDS = 30
+_LINES = 30
+_CAUSES = 20
+# A process of its own bounds the time, and its errors, which quote the URL, go nowhere.
+_SEND = (
+    "import apprise, json, sys; url, message = json.load(sys.stdin); "
+    "sys.exit(not apprise.Apprise(url).notify(body_format='text', **message))"
+)
+
+
+class Message(NamedTuple):
+    title: str
+    lines: list[str]
+    kind: str
+
+
+def check(settings: Settings) -> Iterator[Problem]:
+    if settings.notify and not find_spec("apprise"):
+        remedy = "Install mlrack's extra: pip install '.[notify]' in its checkout."
+        yield caution("notify", "Nobody is told of anything, since Apprise is missing.", remedy)
+
+
+def tell(report: Obj, urls: Any, *, is_whole: bool) -> None:
+    """`urls` is the setting as it was written. `is_whole` where the run covered all components."""
+    inventory = shim.inventory_path.absolute()
+    file = state_dir() / "notified" / f"{digest(str(inventory))[:16]}.json"
+    before: dict[str, Obj] = {}
+    with suppress(OSError, ValueError):
+        before = json.loads(file.read_text())
+    if not isinstance(urls, str | list | tuple):
+        # The failure may be that the settings are lost.
+        urls = [] if report["success"] else list(before)
+    after = {}
+    for number, url in enumerate([urls] if isinstance(urls, str) else map(str, urls), 1):
+        after[url] = before.get(url, {})
+        told, message = _news(after[url], report, is_whole)
+        if message is None or _send(url, message, inventory):
+            after[url] = told
+        else:
+            logger.warning(
+                "%s", f"Entry {number} of `notify` is wrong or down. The next run tries again."
+            )
+    if after != before:
+        with suppress(OSError):
+            write_atomic(file, json.dumps(after).encode(), mode=0o600)
+
+
+def _news(told: Obj, report: Obj, is_whole: bool) -> tuple[Obj, Message | None]:
+    """What has been told once the message is sent, and the message."""
+    command, causes = report["command"], told.get(report["command"], [])
+    if not report["success"]:
+        lines = report["error"].splitlines()
+        # Times, counts and pods' names differ from run to run.
+        cause = digest(re.sub(r"\S*\d\S*|\s", "", "".join(lines[:4])))[:16]
+        message = None if cause in causes else Message(f"{command} failed", lines, "failure")
+        return told | {command: list(dict.fromkeys([*causes, cause]))[-_CAUSES:]}, message
+    known, due = told.get("drift", []), told.get("drift", [])
+    if command == "plan":
+        due = [f"{each['action']} {each['subject']}" for each in report["changes"]]
+        due = list(dict.fromkeys(due if is_whole else [*known, *due]))
+    told = told | {command: [], "drift": due}
+    recovered = [f"{command} works again."] if causes else []
+    if new := sorted(set(due).difference(known)):
+        return told, Message("new drift", [*recovered, "A deploy would now:", *new], "warning")
+    recovered += ["The drift is gone."] if known and not due else []
+    return told, Message("recovered", recovered, "success") if recovered else None
+
+
+def _send(url: str, message: Message, inventory: Path) -> bool:
+    more = [f"and {len(message.lines) - _LINES} more lines"] if message.lines[_LINES:] else []
+    content = {
+        "title": f"mlrack on {socket.gethostname()}: {message.title}",
+        "body": mask_text(
+            "\n".join([*message.lines[:_LINES], *more, "", f"Inventory: {inventory}"])
+        ),
+        "notify_type": message.kind,
+    }
+    with suppress(OSError, subprocess.SubprocessError):
+        command, request = [sys.executable, "-P", "-c", _SEND], json.dumps([url, content]).encode()
+        subprocess.run(command, input=request, capture_output=True, timeout=_SECONDS, check=True)
+        return True
+    return False

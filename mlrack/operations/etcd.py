@@ -1,0 +1,148 @@
+"""Finds a host's etcd member, and asks etcd itself which members are healthy.
+
+It speaks gRPC through the host's curl. k3s has no etcdctl, and k3s and RKE2 serve no plain HTTP
+on the port that other hosts can reach. No key leaves the host.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from pyinfra.api.host import Host
+
+from mlrack.errors import MlrackError
+from mlrack.facts.shell import run_as_root
+
+#: Where kubeadm, Kubespray, k3s and RKE2 keep a member's settings.
+_SETTINGS = (
+    "/etc/kubernetes/manifests/etcd.yaml",
+    "/etc/etcd.env",
+    "/etc/etcd-events.env",
+    "/var/lib/rancher/k3s/server/db/etcd/config",
+    "/var/lib/rancher/rke2/server/db/etcd/config",
+)
+# 094C is etcd's port for peers, and 0A a socket that listens.
+_FIND = """
+    grep -qs ':094C [0:]* 0A' /proc/net/tcp /proc/net/tcp6 && echo listening
+    for file; do
+        [ -e "$file" ] || continue
+        echo "found $file"
+        grep -iE 'advertise.client.urls|(ca|cert|key).file' "$file"
+    done
+"""
+_CALL = """
+    url=$1 request=$2
+    shift 2
+    command -v curl >/dev/null || { echo "curl is not installed" >&2; exit 1; }
+    printf "$request" | curl -q -sS --max-time 10 --noproxy '*' --http2-prior-knowledge "$@" \\
+        -H content-type:application/grpc -H te:trailers --data-binary @- --url "$url" |
+        od -An -v -tx1
+"""
+#: Methods, each with its framed request as printf takes it.
+_MEMBER_LIST = ("Cluster/MemberList", r"\0\0\0\0\0")
+# What `etcdctl endpoint health` asks: a read that only a member in step with a majority answers.
+_READ_HEALTH = ("KV/Range", r"\0\0\0\0\10\12\6health")
+_CURL_OPTIONS = {"trusted-ca-file": "--cacert", "cert-file": "--cert", "key-file": "--key"}
+
+
+class UnknownMember(MlrackError):
+    """A member seems to run on the host, and it is not known how to ask it."""
+
+
+@dataclass(frozen=True)
+class Member:
+    id: int
+    name: str
+    #: Empty for one that was added and has not started.
+    url: str
+    votes: bool
+
+
+@dataclass(frozen=True)
+class LocalMember:
+    """The member on `host`. Its certificate is a client's too, for all members of its cluster."""
+
+    host: Host
+    url: str
+    curl_options: tuple[str, ...]
+
+    def members(self) -> tuple[int, list[Member]]:
+        """Its own id, and all members."""
+        answer = self._call(self.url, *_MEMBER_LIST)
+        return _sender(answer), [_member(_fields(each)) for each in answer[2]]
+
+    def ailment(self, member: Member | None = None) -> str:
+        """Why that member, or else this one, is not healthy. Empty if it is."""
+        if member and not member.url:
+            return "it has never started"
+        try:
+            answer = self._call(member.url if member else self.url, *_READ_HEALTH)
+        except MlrackError as error:
+            return error.cause
+        # Members that all advertise their loopback would otherwise vouch for each other.
+        return f"another answers at {member.url}" if member and _sender(answer) != member.id else ""
+
+    def _call(self, url: str, method: str, request: str) -> dict[int, list[Any]]:
+        address = f"{url}/etcdserverpb.{method}"
+        output = run_as_root(self.host, _CALL, address, request, *self.curl_options)
+        try:
+            if not output.errors and (answer := _fields(bytes.fromhex(" ".join(output.lines))[5:])):
+                _sender(answer)
+                return answer
+        except (ValueError, IndexError, TypeError):
+            raise MlrackError(f"{url} does not answer as etcd does") from None
+        raise MlrackError(output.errors[0] if output.errors else f"{url} answers with an error")
+
+
+def local_members(host: Host) -> list[LocalMember]:
+    text = "\n".join(run_as_root(host, _FIND, *_SETTINGS).lines)
+    before, *files = re.split(r"(?m)^found ", text)
+    if before.strip() and not files:
+        raise UnknownMember("port 2380 is open, but not by kubeadm, Kubespray, k3s or RKE2")
+    return [_local_member(host, *file.partition("\n")[::2]) for file in files]
+
+
+def _local_member(host: Host, path: str, text: str) -> LocalMember:
+    """`text` has flags, variables or YAML keys. In YAML, the clients' come before the peers'."""
+    settings: dict[str, str] = {}
+    for name, value in re.findall(
+        r"""(?m)^[\s"'-]*(?:ETCD_)?([\w-]+)[=:] *["']?([^\s"']+)""", text
+    ):
+        settings.setdefault(name.lower().replace("_", "-"), value)
+    if not (url := settings.get("advertise-client-urls", "").partition(",")[0]):
+        raise UnknownMember(f"{path} has no advertise-client-urls")
+    known = [(option, settings[name]) for name, option in _CURL_OPTIONS.items() if name in settings]
+    return LocalMember(host, url, sum(known, ()))
+
+
+def _sender(answer: dict[int, list[Any]]) -> int:
+    return int(_fields(answer[1][0])[2][0])
+
+
+def _member(fields: dict[int, list[Any]]) -> Member:
+    name, url = (b"".join(fields[number][:1]).decode() for number in (2, 4))
+    return Member(fields[1][0], name or f"{fields[1][0]:x}", url, votes=not any(fields[5]))
+
+
+def _fields(message: bytes) -> dict[int, list[Any]]:
+    """A protobuf message's integers and byte strings, by their numbers in etcd's rpc.proto."""
+    fields: dict[int, list[Any]] = defaultdict(list)
+    while message:
+        tag, message = _varint(message)
+        number, message = _varint(message)
+        if tag & 7 == 2:
+            fields[tag >> 3].append(message[:number])
+            message = message[number:]
+        else:
+            fields[tag >> 3].append(number)
+    return fields
+
+
+def _varint(data: bytes) -> tuple[int, bytes]:
+    value = size = 0
+    while True:
+        value |= (data[size] & 0x7F) << 7 * size
+        size += 1
+        if data[size - 1] < 0x80:
+            return value, data[size:]

@@ -1,0 +1,93 @@
+"""What is due on a host, and how it becomes a pyinfra command."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from gevent.lock import Semaphore
+from pyinfra.api.command import PyinfraCommand
+from pyinfra.api.host import Host
+from pyinfra.api.operation import operation
+from pyinfra.api.state import State
+from pyinfra.context import ctx_host
+
+from mlrack.errors import MlrackError
+from mlrack.facts import HostFacts, read_facts
+from mlrack.kube.changes import Change
+from mlrack.operations.cluster import Call, failing
+from mlrack.run import Run
+
+Commands = Generator[PyinfraCommand, None, None]
+
+
+@dataclass(frozen=True)
+class HostChange:
+    #: A subject is a path or a name on the host, without the host's own name.
+    changes: list[Change]
+    apply: Callable[[Host], None]
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+
+Plan = Callable[[HostFacts], HostChange | None]
+
+
+def carry_out(plan: Plan, folders: Iterable[str] = ()) -> Commands:
+    """An operation's body: no command where the plan finds nothing due.
+
+    In an mlrack run it goes by that run's survey, shows in its plan, and takes its lock.
+    """
+    host: Host = ctx_host.get()
+    run = Run.opened(host.state)
+    try:
+        due = plan(run.facts(host, folders) if run else read_facts(host, folders))
+    except MlrackError as error:
+        yield failing(error)
+        return
+    if due and run:
+        run.propose("hosts", [replace(c, subject=f"{host.name}:{c.subject}") for c in due.changes])
+        yield Call(partial(_in_run, run, host, due))
+    elif due:
+        yield Call(partial(due.apply, host))
+
+
+def _in_run(run: Run, host: Host, due: HostChange) -> None:
+    run.lock()
+    due.apply(host)
+    run.expire([host])
+
+
+@operation()
+def as_planned(plan: Plan) -> Commands:
+    """For work that needs more than the host, and so has no operation of its own."""
+    yield from carry_out(plan)
+
+
+@dataclass
+class _Turns:
+    lock: Semaphore = field(default_factory=Semaphore)
+    failed: str = ""
+
+
+_turns: WeakKeyDictionary[State, _Turns] = WeakKeyDictionary()
+
+
+@contextmanager
+def one_at_a_time(host: Host) -> Iterator[None]:
+    """For what can take a node down. After one failure, no other node is risked in this run.
+
+    pyinfra's `_serial` is not enough: it goes on after a failure, and --no-wait ignores it.
+    """
+    turns = _turns.setdefault(host.state, _Turns())
+    with turns.lock:
+        if turns.failed:
+            raise MlrackError(
+                f"{host.name} was left as it is, because {turns.failed} failed before it.",
+                f"Mend {turns.failed}, or leave it out with --limit, then run again.",
+            )
+        turns.failed = host.name
+        yield
+        turns.failed = ""

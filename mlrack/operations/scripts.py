@@ -1,0 +1,69 @@
+"""Shell scripts on a host, and the files that they write there."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from pyinfra.api.host import Host
+
+from mlrack.errors import MlrackError
+from mlrack.facts.shell import Output, run_as_root
+from mlrack.kube.changes import Change, FieldChange
+
+
+@cache
+def script_file(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
+
+
+def run_script(host: Host, script: str, *arguments: str) -> Output:
+    """Run a script as root, with the functions of prelude.sh."""
+    # Long enough for a package manager, or for the initramfs of several kernels.
+    return run_as_root(host, f"{script_file('prelude.sh')}\n{script}", *arguments, timeout=1200)
+
+
+def must_run(host: Host, goal: str, script: str, *arguments: str) -> None:
+    if not (output := run_script(host, script, *arguments)).ok:
+        raise MlrackError(
+            f"Could not {goal} on {host.name}: {output.complaint.rstrip('.')}.",
+            "Mend that on the host. A new run goes on from here.",
+        )
+
+
+def pairs(values: Mapping[str, object]) -> list[str]:
+    return [str(word) for item in values.items() for word in item]
+
+
+def name_after(other: str, suffix: str) -> str:
+    """A name for our drop-in that is read after the one called `other`, so that it wins."""
+    names = (f"99{suffix}", f"zz{suffix}", f"{other}{suffix}")
+    return next(name for name in names if os.fsencode(name) > os.fsencode(other))
+
+
+def file_edits(present: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, str]:
+    """Path -> new text, or "" to remove it. Writes come first, so a setting never lapses."""
+    writes = {path: text for path, text in wanted.items() if present.get(path) != text}
+    return {**writes, **{path: "" for path in present if path not in wanted}}
+
+
+def edit_files(host: Host, edits: Mapping[str, str]) -> None:
+    script = """
+        while [ $# -gt 0 ]; do
+            if [ -n "$2" ]; then write "$1" "$2"; else rm -f -- "$1"; fi || exit
+            shift 2
+        done
+    """
+    if edits:
+        must_run(host, f"change {', '.join(edits)}", script, *pairs(edits))
+
+
+def file_changes(
+    present: Mapping[str, str], edits: Mapping[str, str], *fields: FieldChange
+) -> list[Change]:
+    return [
+        Change("change" if path in present else "create", path, fields)
+        if text
+        else Change("delete", path)
+        for path, text in edits.items()
+    ]

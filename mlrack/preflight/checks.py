@@ -1,0 +1,120 @@
+"""Everything that can be known to be wrong before the first write."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.objects import dig
+from mlrack.kube.record import Entry
+from mlrack.lifecycle import adoption, report, upgrade
+from mlrack.preflight import HostCheck, cluster, host_checks, neighbours, slips
+from mlrack.preflight.inventory import ungrouped_hosts
+from mlrack.run import Run
+from mlrack.settings.types import suggest
+from mlrack.site import Site
+from mlrack.stack import Stack, kubeflow
+
+
+def site_problems(run: Run) -> list[Problem]:
+    def find() -> list[Problem]:
+        settings = run.settings
+        return [
+            *report.check(settings),
+            *slips.empty_only(settings),
+            *slips.empty_files(settings),
+            *slips.ignored_files(run.state),
+            *ungrouped_hosts(run),
+        ]
+
+    return [*run.problems, *run.site.live.once(("site problems",), find)]
+
+
+def host_problems(site: Site, checks: Sequence[HostCheck]) -> Iterator[Problem]:
+    for machine in site.machines if checks else ():
+        if not (facts := machine.facts):
+            continue
+        bound = (partial(check, machine, facts) for check in checks)
+        found = [problem for check in bound for problem in _guarded(machine.name, check)]
+        yield from found
+        for path, reason in facts.unreadable.items() if "gpu_nodes" in machine.groups else ():
+            if not any(path in problem.cause for problem in found):
+                remedy = "What depends on it counts as unknown. Make it readable for root."
+                yield Problem(machine.name, f"Cannot read {path}: {reason}.", remedy, True)
+
+
+def new_host_problems(run: Run) -> list[Problem]:
+    """By the checks that host tasks have registered since the last call."""
+    registered = host_checks.get(run.state, {})
+    due = [check for check, made in registered.items() if not made]
+    registered.update(dict.fromkeys(due, True))
+    return list(host_problems(run.site, due))
+
+
+def cluster_problems(run: Run, block: Callable[[], Stack] | None) -> Iterator[Problem]:
+    """`block` renders the components that are to be checked with it."""
+    applied = (lambda: block().objects()) if block else list
+    yield from _guarded("cluster", partial(cluster.check, run.site, applied))
+    if block:
+        yield from _guarded("components", lambda: _component_problems(block(), run.listed))
+
+
+def unknown_names(stack: Stack) -> Iterator[Problem]:
+    names = [*(component.name for component in stack.components), *stack.site.record.components]
+    for name in stack.site.settings.only:
+        if name not in names:
+            yield Problem("only", f"There is no component {name!r}.", suggest(name, names))
+
+
+def _guarded(subject: str, check: Callable[[], Iterable[Problem] | None]) -> Iterator[Problem]:
+    """A check that cannot be made is a problem too, and hides no other."""
+    try:
+        yield from check() or ()
+    except ProblemsError as error:
+        yield from error.problems
+    except MlrackError as error:
+        yield Problem(subject, error.cause, error.remedy)
+
+
+def _component_problems(stack: Stack, listed: list[str]) -> Iterator[Problem]:
+    site = stack.site
+    yield from unknown_names(stack)
+    yield from _guarded("settings", partial(slips.check, stack))
+    yield from _guarded("kubeflow", partial(kubeflow.check, site, stack.is_selected))
+    coming = {part.component.name for part in stack.listing(listed).selected}
+    for part in stack.selected:
+        name = part.component.name
+        for check in part.checks:
+            yield from _guarded(name, check)
+        for needed in part.component.requires:
+            recorded = site.record.components.get(needed, Entry()).objects
+            if needed not in coming and not any(ref.kind in WORKLOADS for ref in recorded):
+                yield Problem(
+                    name,
+                    f"It requires {needed}, which is neither installed nor part of this run.",
+                    f"List {needed} in deploy.py, in this block or before it, and switch it on.",
+                )
+    yield from _guarded("other software", partial(neighbours.check, stack))
+    yield from _guarded("adoption", partial(adoption.check, stack))
+    upgrades = list(_guarded("upgrade", partial(upgrade.check, stack)))
+    yield from upgrades
+    explained = {problem.subject for problem in upgrades}
+    yield from (each for each in _invalid_objects(stack) if each.subject not in explained)
+
+
+def _invalid_objects(stack: Stack) -> Iterator[Problem]:
+    diffs = stack.planner.plan(stack.objects())
+    # An object may well fit the schema that this run is about to install.
+    renewed = {
+        (dig(diff.desired, "spec", "group"), dig(diff.desired, "spec", "names", "kind"))
+        for diff in diffs
+        if diff.action and diff.ref.kind == "CustomResourceDefinition"
+    }
+    for diff in diffs:
+        if diff.is_invalid and diff.ref[:2] not in renewed:
+            yield Problem(
+                str(diff.ref),
+                f"It would be {diff.note}",
+                "Correct the setting or patch behind it. An object that may hold data is never "
+                "replaced: if it must be, delete it yourself.",
+            )

@@ -1,0 +1,136 @@
+"""Other people's fail-closed webhooks that have no backend, and whether they would stop a run."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from mlrack.errors import Problem
+from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, namespace_of, select
+from mlrack.kube.serving import with_ready_pods
+from mlrack.site import Site
+
+_API = "admissionregistration.k8s.io/v1"
+_NAMESPACE_NAME = "kubernetes.io/metadata.name"
+_POD_MAKERS = ("Deployment", "DaemonSet", "StatefulSet", "Job")
+
+
+class _Write(NamedTuple):
+    ref: Ref
+    plural: str
+    labels: dict[str, str]
+    #: None for a cluster-wide object, which no namespace selector leaves out.
+    namespace_labels: dict[str, str] | None
+
+
+def check_webhooks(site: Site, objects: Callable[[], list[Obj]]) -> Iterator[Problem]:
+    if not (dead := _dead_hooks(site)):
+        return
+    applied = objects()
+    ours = set(map(Ref.of, applied))
+    writes = list(_writes(site, applied))
+    rows: dict[tuple[Ref, str], list[Obj]] = {}
+    for configuration, hook in dead:
+        namespace, name = _service(hook)
+        # The run brings that backend up, also where it takes over an install made by hand.
+        if Ref.of(configuration) not in ours and Ref("", "Service", namespace, name) not in ours:
+            rows.setdefault((Ref.of(configuration), f"{namespace}/{name}"), []).append(hook)
+    for (ref, service), hooks in rows.items():
+        caught = [(hook, write) for hook in hooks for write in writes if _catches(hook, write)]
+        # Its match conditions, which only the server can evaluate, may well spare us.
+        certain = [pair for pair in caught if not pair[0].get("matchConditions")]
+        hook, write = next(iter(certain or caught), (hooks[0], None))
+        effect = f"{'will' if certain else 'may'} refuse {write.ref}" if write else ""
+        yield Problem(
+            str(ref),
+            f"Its webhook {hook['name']} fails closed, and Service {service} has no ready pod. "
+            f"It {effect or 'is not in the way of this run'}.",
+            "Bring that Service's pods back or, if they are gone for good, run "
+            f"`kubectl delete {ref.kind.lower()} {ref.name}`.",
+            warning=not certain,
+        )
+
+
+def _service(hook: Obj) -> tuple[str, str]:
+    service = hook["clientConfig"]["service"]
+    return service["namespace"], service["name"]
+
+
+def _dead_hooks(site: Site) -> list[tuple[Obj, Obj]]:
+    """A webhook at a URL is left out: only the API server can tell whether it answers."""
+    hooks = [
+        (configuration, hook)
+        for kind in sorted(WEBHOOK_CONFIGURATIONS)
+        for configuration in site.live.list(_API, kind, labels=f"!{COMPONENT}")
+        for hook in configuration.get("webhooks") or []
+        if hook.get("failurePolicy") == "Fail" and dig(hook, "clientConfig", "service")
+    ]
+    if not hooks:
+        return []
+    served = with_ready_pods(site.live.list("discovery.k8s.io/v1", "EndpointSlice"))
+    if not (hooks := [pair for pair in hooks if _service(pair[1]) not in served]):
+        return []
+    # Volcano's and others' controllers register webhooks of their own behind our Services.
+    spared = {
+        (namespace_of(service), name_of(service))
+        for service in site.live.list("v1", "Service")
+        if COMPONENT in labels(service) or service["spec"].get("type") == "ExternalName"
+    }
+    return [pair for pair in hooks if _service(pair[1]) not in spared]
+
+
+def _writes(site: Site, objects: list[Obj]) -> Iterator[_Write]:
+    """What the run writes, with the pods that its workloads need."""
+    namespaces: dict[str, dict[str, str]] = {}
+    for namespace in [*site.live.list("v1", "Namespace"), *select(objects, "Namespace")]:
+        name = name_of(namespace)
+        namespaces[name] = {**namespaces.get(name, {}), **labels(namespace), _NAMESPACE_NAME: name}
+    for obj in objects:
+        ref = Ref.of(obj)
+        if ref.kind in WEBHOOK_CONFIGURATIONS:
+            continue  # The server never sends these to a webhook.
+        resource = site.cluster.resource(f"{ref.group}/", ref.kind)
+        plural = resource.plural if resource else _plural(ref, objects)
+        home = ref.name if ref.kind == "Namespace" else ref.namespace
+        around = namespaces.get(home, {_NAMESPACE_NAME: home}) if home else None
+        yield _Write(ref, plural, labels(obj), around)
+        if ref.kind in _POD_MAKERS and (template := dig(obj, "spec", "template")):
+            pod = Ref("", "Pod", ref.namespace, f"{ref.name}-*")
+            yield _Write(pod, "pods", labels(template), around)
+
+
+def _plural(ref: Ref, objects: list[Obj]) -> str:
+    for crd in select(objects, "CustomResourceDefinition"):
+        if (crd["spec"]["group"], crd["spec"]["names"]["kind"]) == (ref.group, ref.kind):
+            return str(crd["spec"]["names"]["plural"])
+    return ""
+
+
+def _catches(hook: Obj, write: _Write) -> bool:
+    # Pods are only ever created; all else may be updated too.
+    operations = {"*", "CREATE"} if write.plural == "pods" else {"*", "CREATE", "UPDATE"}
+    scope = "Namespaced" if write.ref.namespace else "Cluster"
+    return (
+        any(
+            operations & set(rule.get("operations") or ())
+            and {"*", write.ref.group} & set(rule.get("apiGroups") or ())
+            and {"*", "*/*", write.plural} & set(rule.get("resources") or ())
+            and rule.get("scope", "*") in ("*", scope)
+            for rule in hook.get("rules") or []
+        )
+        and _selects(hook.get("objectSelector"), write.labels)
+        and (
+            write.namespace_labels is None
+            or _selects(hook.get("namespaceSelector"), write.namespace_labels)
+        )
+    )
+
+
+def _selects(selector: Obj | None, found: dict[str, str]) -> bool:
+    if not dig(selector, "matchLabels", default={}).items() <= found.items():
+        return False
+    for term in dig(selector, "matchExpressions", default=[]):
+        key, operator = term["key"], term["operator"]
+        has = key in found if "Exist" in operator else found.get(key) in term["values"]
+        if has != (operator in ("In", "Exists")):
+            return False
+    return True

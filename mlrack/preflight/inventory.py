@@ -1,0 +1,41 @@
+"""Hosts that seem to be nodes, and that no host step would reach."""
+
+import re
+from collections.abc import Iterator
+
+from pyinfra.api.host import Host
+
+from mlrack.errors import Problem, caution, some
+from mlrack.kube.objects import dig, name_of
+from mlrack.run import NODE_GROUPS, Run
+
+# What Kubespray, DeepOps, the playbooks of k3s and RKE2, and people call their nodes.
+_NODE_LIKE = re.compile(r"kube|k[038]s|rke|master|control.?plane|worker|gpu|^nodes?$", re.I)
+
+
+def ungrouped_hosts(run: Run) -> Iterator[Problem]:
+    """A host may well be there for a site's own operations, as a file server is."""
+    for host in (host for host in run.hosts if NODE_GROUPS.isdisjoint(host.groups)):
+        groups = sorted(filter(_NODE_LIKE.search, set(host.groups)))
+        alone = not run.site.machines and host.name != "@local"
+        if groups or alone or _is_node(run, host):
+            yield caution(
+                host.name,
+                (f"mlrack does not know the group {some(groups)}. " if groups else "")
+                + "A host that is in none of its groups is neither checked nor prepared.",
+                "If it is a node, list it in control_plane, gpu_nodes or workers.",
+            )
+
+
+def _is_node(run: Run, host: Host) -> bool:
+    names = {
+        host.name.rpartition("/")[2],
+        host.data.get("ssh_hostname"),
+        host.data.get("node_name"),
+    }
+    names.add(host.name.partition(".")[0])
+    return any(
+        name_of(node) in names
+        or any(each["address"] in names for each in dig(node, "status", "addresses", default=[]))
+        for node in run.site.nodes
+    )

@@ -1,0 +1,132 @@
+"""Absent is not empty: nothing is taken away because a setting is merely missing.
+
+A setting that is given says all. Whatever it leaves out goes.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pyinfra.api.state import State
+
+from mlrack import shim
+from mlrack.component import Component
+from mlrack.errors import MlrackError, Problem, caution, some
+from mlrack.kube.names import KEEP
+from mlrack.kube.objects import Ref, annotations
+from mlrack.kube.parallel import each
+from mlrack.kube.prune import DATA
+from mlrack.kube.record import Entry
+from mlrack.pins import RELEASES
+from mlrack.settings import Settings
+from mlrack.site import Site
+from mlrack.stack import Stack
+from mlrack.yamlfile import read_documents
+
+_NAMED = 8
+# Prune keeps these wherever they hold anything.
+_SAFE = DATA | {"Namespace", "CustomResourceDefinition"}
+_LOST = "Otherwise bring the setting back: see that group_data/ is whole, and this the right site."
+
+
+def missing(settings: Settings, setting: str, losses: Iterable[object]) -> Iterator[Problem]:
+    """Refuses these losses, unless the site gives the setting."""
+    if setting not in settings.model_fields_set and (lost := list(losses)):
+        default = getattr(settings, setting)
+        if isinstance(default, list | tuple):
+            default = [item.model_dump(exclude_unset=True) for item in default]
+        written = f"{setting} = {default!r}".replace("'", '"')
+        cause = f"It is not set, and that would take away {some(lost, _NAMED)}."
+        yield Problem(setting, cause, f"Write `{written}` if that is meant. {_LOST}")
+
+
+def check(stack: Stack) -> Iterator[Problem]:
+    site, recorded = stack.site, stack.site.record.components
+    wanted = {part.component.name: set(map(Ref.of, part.objects())) for part in stack.parts}
+    needed = {ref for refs in wanted.values() for ref in refs}
+    losses = defaultdict[str, dict[str, Ref]](dict)
+    for component in stack.components:
+        if not stack.is_selected(name := component.name) or name not in recorded:
+            continue
+        stale = [r for r in recorded[name].objects if r not in needed and r.kind not in _SAFE]
+        if not wanted.get(name) and hasattr(site.settings, f"{name}_enabled"):
+            yield from _emptied(site, component, stale)
+            continue
+        yield from _new_version(site.settings, component, recorded[name])
+        for ref in stale:
+            if loss := component.rules.loss(site, ref):
+                losses[loss.setting][loss.what] = ref
+    for setting, lost in losses.items():
+        yield from missing(site.settings, setting, _at_stake(site, lost))
+
+
+def dropped_components(stack: Stack) -> Iterator[Problem]:
+    """Those that only the record still knows."""
+    site, known = stack.site, {component.name for component in stack.components}
+    dropped = (
+        f"the component {name}"
+        for name, entry in site.record.components.items()
+        if name not in known and stack.is_selected(name)
+        if any(_at_stake(site, {str(ref): ref for ref in entry.objects if ref.kind not in _SAFE}))
+    )
+    return missing(site.settings, "extra_components", dropped)
+
+
+def empty_only(settings: Settings) -> Iterator[Problem]:
+    if "only" in settings.model_fields_set and not settings.only:
+        yield caution("only", "It is empty, which means all.", "Name components, or leave it out.")
+
+
+def empty_files(settings: Settings) -> Iterator[Problem]:
+    for setting, given in settings:
+        if setting.endswith(("_values", "_patches")):
+            for entry in given if isinstance(given, list | tuple) else [given]:
+                # A file that cannot be read is an error where it is used.
+                with suppress(MlrackError):
+                    if isinstance(entry, str) and not any(read_documents(entry)):
+                        remedy = "Bring its content back, or take it out of the setting."
+                        yield caution(setting, f"{entry} is empty.", remedy)
+
+
+def ignored_files(state: State) -> Iterator[Problem]:
+    """pyinfra reads group_data/GROUP.py, and says nothing of any other file there."""
+    inventory = shim.inventory_path.absolute()
+    # Another inventory's name is a group when that one is used.
+    siblings = (path.stem for path in inventory.parent.glob("*.py") if inventory.is_file())
+    groups = {"all", *siblings, *(group for host in state.inventory for group in host.groups)}
+    for home in dict.fromkeys(path.resolve() for path in (Path(state.cwd or ""), inventory.parent)):
+        for path in sorted((home / "group_data").glob("[!._]*")):
+            if path.suffix != ".py":
+                cause = "pyinfra ignores it, since it reads only files named GROUP.py."
+                yield caution(f"group_data/{path.name}", cause, "Move its settings into all.py.")
+            elif path.stem not in groups:
+                cause = f"Its settings reach no host, since none is in the group {path.stem!r}."
+                yield caution(f"group_data/{path.name}", cause, "Name it all.py, or after a group.")
+
+
+def _at_stake(site: Site, refs: dict[str, Ref]) -> Iterator[str]:
+    for what, live in zip(refs, each(site.cluster.read, list(refs.values())), strict=True):
+        if live and annotations(live).get(KEEP) != "true":
+            yield what
+
+
+def _emptied(site: Site, component: Component, stale: list[Ref]) -> Iterator[Problem]:
+    switch = f"{component.name}_enabled"
+    said = switch in site.settings.model_fields_set and not getattr(site.settings, switch)
+    if not said and (lost := list(_at_stake(site, {str(ref): ref for ref in stale}))):
+        yield Problem(
+            component.name,
+            f"It lists no object any more, and that would take away {some(lost, _NAMED)}.",
+            f"Write `{switch} = False` if that is meant. Otherwise bring back what it lost.",
+        )
+
+
+def _new_version(settings: Settings, component: Component, entry: Entry) -> Iterator[Problem]:
+    """An upgrade prunes, and Pipelines' has no way back."""
+    name, new = component.name, component.version(settings)
+    by_release = name in RELEASES[settings.stack_release] and not getattr(
+        settings, f"{name}_version"
+    )
+    if by_release and entry.version not in ("", new):
+        yield from missing(settings, "stack_release", ["the installed versions, for other ones"])

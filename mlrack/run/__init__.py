@@ -1,0 +1,231 @@
+"""One run of pyinfra or of a command: what all its hosts and operations share."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import ClassVar
+
+import gevent.pool
+from pyinfra import logger
+from pyinfra.api.host import Host
+from pyinfra.api.state import BaseStateCallback, State
+from pyinfra.context import ctx_host
+
+from mlrack import access
+from mlrack.component import Component
+from mlrack.errors import MlrackError, Problem
+from mlrack.facts import HostFacts, read_facts
+from mlrack.kube.changes import Change
+from mlrack.kube.display import change_lines
+from mlrack.kube.lock import Lock
+from mlrack.run.logbook import Logbook
+from mlrack.settings import Settings, load_site_settings
+from mlrack.site import Machine, Site
+from mlrack.stack import Stack
+
+NODE_GROUPS = frozenset({"control_plane", "gpu_nodes", "workers"})
+# Beyond this many, a deploy's log counts the objects that it creates and does not name them.
+_NAMED_CREATES = 10
+
+
+class Run(BaseStateCallback):
+    _current: ClassVar["Run | None"] = None
+    _locking = threading.RLock()
+
+    def __init__(
+        self,
+        state: State,
+        model: type[Settings],
+        components: Callable[[Settings], list[Component]],
+        *,
+        need_cluster: bool = True,
+    ) -> None:
+        self.state = state
+        self.hosts: list[Host] = list(state.inventory)
+        shared = {**state.inventory.data, **state.inventory.override_data}
+        self.settings, self._host_settings = load_site_settings(
+            {host.name: host.data.dict() for host in self.hosts}, shared, model
+        )
+        #: Hosts that are connected, but whose facts could not be read.
+        self.problems: list[Problem] = []
+        #: By heading: what is due or, once pyinfra executes, what was done.
+        self.changes: dict[str, list[Change]] = {}
+        #: The components that deploy.py has listed so far, in its order.
+        self.listed: list[str] = []
+        #: Lines for the end of a deploy.
+        self.notes: list[str] = []
+        #: Whether it goes as far as the prune, and so leaves no drift.
+        self.pruned = False
+        #: The hashes of the operations that work on the cluster, and of those that propose changes.
+        self.cluster_operations: set[str] = set()
+        self.proposing: set[str | None] = set()
+        #: By host, or under "" for the cluster: the first error of an operation of ours.
+        self.failures: dict[str, MlrackError] = {}
+        self.components = partial(components, self.settings)
+        #: None for a run that is to leave no trace.
+        self.logbook: Logbook | None = Logbook()
+        self._executing = False
+        self._surveyed = [self.settings.local_path_folder]
+        self._changed_hosts: set[Host] = set()
+        self.site = self._open_site(need_cluster)
+        self._machines = {machine.name: machine for machine in self.site.machines}
+        state.add_callback_handler(self)
+        Run._current = self
+
+    @classmethod
+    def opened(cls, state: State) -> "Run | None":
+        return cls._current if cls._current and cls._current.state is state else None
+
+    @cached_property
+    def everything(self) -> Stack:
+        """All components, whether or not deploy.py lists them."""
+        return Stack(self.site, self.components())
+
+    @property
+    def stack(self) -> Stack:
+        return self.everything.listing(self.listed)
+
+    @property
+    def held(self) -> list[Change]:
+        return [
+            each for listed in self.changes.values() for each in listed if each.action == "held"
+        ]
+
+    @cached_property
+    def leader(self) -> Host | None:
+        """The host that cluster operations are listed under. They run here, not there.
+
+        There is none when --limit leaves out the control plane.
+        """
+        state = self.state
+        others = {h for h in self.hosts if NODE_GROUPS & set(h.groups)}
+        heads = [h for h in self.hosts if "control_plane" in h.groups or h not in others]
+        in_limit = state.is_host_in_limit
+        in_scope = any(map(in_limit, heads)) or all(map(in_limit, self.hosts))
+        active = (host for host in [*heads, *self.hosts] if host in state.active_hosts)
+        return next(active, None) if in_scope else None
+
+    def machine(self, host: Host) -> Machine | None:
+        return self._machines.get(host.name)
+
+    def facts(self, host: Host, folders: Iterable[str] = ()) -> HostFacts:
+        """From the survey, where that has them."""
+        self.survey_again([host])
+        machine = self.machine(host)
+        if machine and machine.facts and set(folders) <= set(self._surveyed):
+            return machine.facts
+        return read_facts(host, folders)
+
+    def survey_again(self, hosts: Iterable[Host]) -> None:
+        """Those of them that may have changed since they were read."""
+        due = [host for host in hosts if host in self._changed_hosts and self.machine(host)]
+        self._changed_hosts.difference_update(due)
+        for host, facts in zip(due, self._survey(due), strict=True):
+            self._machines[host.name] = replace(self._machines[host.name], facts=facts)
+            self.site.machines[:] = self._machines.values()
+
+    def expire(self, hosts: Iterable[Host] = ()) -> None:
+        """The cluster, and these hosts, may have changed."""
+        self._changed_hosts.update(hosts)
+        self.site.cluster.expire()
+
+    @property
+    def locked(self) -> bool:
+        return "_lock" in vars(self) and self._lock.held
+
+    def lock(self) -> None:
+        """Call before any write, to the cluster or to a host."""
+
+        def waiting(text: str) -> None:
+            self.site.progress(text)
+            self.expire(self.hosts)
+
+        with self._locking:
+            held = self._lock.held
+            self._lock.acquire(self.settings.wait_timeout, waiting)
+            if not held:
+                if self.logbook:
+                    self.logbook.write(self.site, {}, None)
+                self.site.cluster.discovery.forget()  # Another run may have written meanwhile.
+                self.expire()
+
+    def close(self, error: str = "") -> None:
+        """Notes its outcome in the history, and frees the lock. A refusal has written nothing."""
+        locked = self.locked
+        try:
+            if self.logbook and (locked or (error and self._executing)):
+                changes = self.changes if self._executing else {}
+                self.logbook.write(self.site, changes, not error, error)
+        finally:
+            self.logbook = None
+            if locked:
+                self._lock.release()
+
+    def operation_start(self, state: State, op_hash: str) -> None:  # type: ignore[override]
+        self.begin_executing()
+
+    def operation_end(self, state: State, op_hash: str) -> None:  # type: ignore[override]
+        if "" in self.failures:
+            state.fail_hosts(set(state.active_hosts))  # Or the others would go on without it.
+        ran = ((host, state.ops[host].get(op_hash)) for host in state.active_hosts)
+        changed = [host for host, op in ran if op and op.operation_meta.executed]
+        if changed and op_hash not in self.cluster_operations:
+            self.expire(changed)
+
+    def begin_executing(self) -> None:
+        if self.state.is_executing and not self._executing:
+            self._executing, self.changes = True, {}
+            if self.state.check_for_changes:  # The question may have stood for long.
+                self.expire()
+
+    def propose(self, heading: str, changes: list[Change]) -> None:
+        """Show what an operation is about to do or, with --dry, would do."""
+        self.begin_executing()
+        self.proposing.add(ctx_host.get().current_op_hash)
+        listed = self.changes.setdefault(heading, []) if changes else []
+        shown = {(change.action, change.subject) for change in listed}
+        listed += [change for change in changes if (change.action, change.subject) not in shown]
+        creates = sum(change.action == "create" for change in changes)
+        if self._executing and creates > _NAMED_CREATES and not self.state.config.DIFF:
+            others = [change for change in changes if change.action != "create"]
+            changes = [Change("create", f"{creates} objects"), *others]
+        for line in change_lines(changes, diff=self.state.config.DIFF):
+            logger.info("%s", line if self._executing else f"[{heading}] {line}")
+
+    @cached_property
+    def _lock(self) -> Lock:
+        return Lock(self.site.cluster)
+
+    def _open_site(self, need_cluster: bool) -> Site:
+        hosts = [host for host in self.hosts if NODE_GROUPS & set(host.groups)]
+        machines = [
+            Machine(host.name, None, frozenset(host.groups), self._host_settings[host.name], facts)
+            for host, facts in zip(hosts, self._survey(hosts), strict=True)
+        ]
+        heads = [host for host in hosts if "control_plane" in host.groups]
+        try:
+            site = Site(self.settings, access.connect(self.settings, heads))
+            nodes = access.match_nodes(machines, site.nodes)
+            site.machines = [replace(each, node=nodes.get(each.name)) for each in machines]
+        except MlrackError as error:
+            if need_cluster:
+                raise
+            logger.warning("%s", f"{error.cause} Going on as for an empty cluster.")
+            site = Site(self.settings, None, machines)
+        site.on_warning = lambda text: logger.warning("%s", text)
+        site.progress = lambda text: logger.info("%s", text)
+        site.before_write = self.lock
+        return site
+
+    def _survey(self, hosts: list[Host]) -> list[HostFacts | None]:
+        return list(gevent.pool.Pool(self.state.config.PARALLEL).map(self._facts, hosts))
+
+    def _facts(self, host: Host) -> HostFacts | None:
+        if host not in self.state.active_hosts:
+            return None
+        try:
+            return read_facts(host, self._surveyed)
+        except MlrackError as error:
+            self.problems.append(Problem(host.name, error.cause, error.remedy))
+            return None

@@ -1,0 +1,84 @@
+"""Deletes custom resources, also where their controller is dead or never lets go."""
+
+from dataclasses import replace
+
+from mlrack.kube.client import Client
+from mlrack.kube.gates import Gone
+from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, name_of
+from mlrack.kube.transport import ApiError
+from mlrack.kube.wait import Gate, Pending, WaitFailed
+from mlrack.site import Site
+from mlrack.stack import Stack
+
+# How long a controller that runs gets to let go of an object by itself.
+_GRACE_SECONDS = 20
+
+
+def delete_resources(stack: Stack, objects: list[Obj]) -> None:
+    """Only finalizers that a task file names are ever taken off. Any other is waited for."""
+    if not objects:
+        return
+    site = stack.site
+    rules = {c.name: c.rules for c in stack.components if stack.is_selected(c.name)}
+    known = {name for each in rules.values() for name in each.finalizers}
+    attended = {
+        name
+        for obj in site.cluster.list("apps/v1", "Deployment", labels=COMPONENT)
+        if (each := rules.get(labels(obj)[COMPONENT]))
+        and name_of(obj) == each.main
+        and dig(obj, "status", "availableReplicas")
+        for name in each.finalizers
+    }
+    site.waiter.wait([_Deleting(stack, objects, known - attended)])
+    # Trainer 2.1, for one, holds a runtime for as long as a finished job names it.
+    if not is_gone_soon(site, objects):
+        site.waiter.wait([_Deleting(stack, objects, known), Gone(objects)])
+
+
+def is_gone_soon(site: Site, objects: list[Obj]) -> bool:
+    try:
+        replace(site.waiter, timeout=_GRACE_SECONDS).wait([Gone(objects)])
+    except WaitFailed:
+        return False
+    return True
+
+
+class _Deleting(Gate):
+    """Unlike other gates it writes: the API server takes a moment to forget a deleted webhook."""
+
+    def __init__(self, stack: Stack, objects: list[Obj], finalizers: set[str]) -> None:
+        self.subject = f"the deletion of {Ref.of(objects[0])}"
+        self._stack, self._objects, self._finalizers = stack, objects, finalizers
+
+    def check(self, client: Client) -> Pending | None:
+        try:
+            for obj in self._objects:
+                client.delete(obj)
+                self._release(client, obj)
+        except ApiError as error:
+            if not error.webhook_down:
+                raise
+            self._remove_webhook(client, error.message)
+            return Pending(error.message)
+        return None
+
+    def _release(self, client: Client, obj: Obj) -> None:
+        live = client.read(Ref.of(obj)) if self._finalizers else None
+        holds = dig(live, "metadata", "finalizers", default=[])
+        if live and is_deleted(live) and self._finalizers & set(holds):
+            self._stack.site.progress(f"releasing {Ref.of(live)}, which its controller does not")
+            rest = [name for name in holds if name not in self._finalizers]
+            try:
+                client.patch(live, {"metadata": {"finalizers": rest}})
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+
+    def _remove_webhook(self, client: Client, complaint: str) -> None:
+        """The dead one goes ahead of its turn, if it is to go at all."""
+        for kind in WEBHOOK_CONFIGURATIONS:
+            for obj in client.list("admissionregistration.k8s.io/v1", kind, labels=COMPONENT):
+                named = any(f'"{hook["name"]}"' in complaint for hook in obj.get("webhooks") or [])
+                if named and self._stack.is_selected(labels(obj)[COMPONENT]):
+                    client.delete(obj)

@@ -1,0 +1,85 @@
+"""Finds the running work that a change would end. Each component's rules say what stands on what.
+
+Jobs and pods are read only once such a change is due, so a converged run pays nothing for this.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from typing import NamedTuple
+
+from mlrack.component import Step
+from mlrack.errors import some
+from mlrack.kube.changes import Change, FieldChange
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.objects import Obj, Ref, owners
+from mlrack.kube.paths import assign, format_path, lookup
+from mlrack.kube.pods import workload_of
+from mlrack.stack import Stack
+
+
+class InUse(NamedTuple):
+    subject: str
+    refs: list[Ref]
+    work: list[Obj]
+
+
+class Held(Step):
+    """Only shows what is held back."""
+
+    name = "Hold back what would end running work"
+
+    def __init__(self, component: str, change: Change) -> None:
+        self.component, self._change = component, change
+
+    def plan(self) -> list[Change]:
+        return [self._change]
+
+    def execute(self) -> None:
+        raise AssertionError("a held change is never due")
+
+
+def held(subject: str, what: str, work: list[Obj], fields: Iterable[FieldChange] = ()) -> Change:
+    return Change("held", subject, tuple(fields), f"{what} waits for {job_names(work)}")
+
+
+def job_names(work: list[Obj]) -> str:
+    """A job stands for its pods and its Workload."""
+    uids = {obj["metadata"]["uid"] for obj in work}
+    top = (obj for obj in work if not any(owner["uid"] in uids for owner in owners(obj)))
+    return some(dict.fromkeys(map(Ref.of, top)))
+
+
+def sparing_work(stack: Stack, objects: list[Obj]) -> tuple[list[Obj], list[Change]]:
+    """The objects, with the live values in the fields that work stands on; and what is held."""
+    site, spared, changes = stack.site, {Ref.of(obj): obj for obj in objects}, []
+    due = [diff for diff in stack.planner.plan(objects) if diff.action in ("change", "replace")]
+    for diff in () if site.settings.disrupt_jobs else due:
+        found = (d for each in stack.components for d in each.rules.disruptions(site, diff))
+        for what, paths, work in (disruption for disruption in found if disruption.work):
+            obj = spared[diff.ref] = deepcopy(spared[diff.ref])
+            for path in paths:
+                assign(obj, path, deepcopy(lookup(diff.live, path)))
+            fields = (f for f in diff.fields if f.path.startswith(format_path(paths[0])))
+            changes.append(held(str(diff.ref), what, work, fields))
+    return list(spared.values()), changes
+
+
+def in_use(stack: Stack, going: Mapping[str, list[Ref]]) -> Iterator[InUse]:
+    """Of the objects that each component is to lose, those that unfinished work needs."""
+    site, known = stack.site, {component.name: component for component in stack.components}
+    # The pods of a platform service that goes too are nobody's work.
+    services = {
+        r for name in going if name in known and known[name].rules.main for r in going[name]
+    }
+
+    def others(work: Iterable[Obj]) -> list[Obj]:
+        return [obj for obj in work if workload_of(obj) not in services]
+
+    for name, refs in going.items():
+        loses_controller = name in known and any(ref.kind in WORKLOADS for ref in refs)
+        if loses_controller and (work := others(known[name].rules.jobs(site))):
+            yield InUse(known[name].title, refs, work)
+            continue
+        for ref in refs:
+            if work := others(o for each in known.values() for o in each.rules.users(site, ref)):
+                yield InUse(str(ref), [ref], work)

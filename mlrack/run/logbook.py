@@ -1,0 +1,50 @@
+"""A run's own entry in the cluster's history."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+import click
+
+from mlrack import __version__
+from mlrack.errors import MlrackError
+from mlrack.kube.changes import Change
+from mlrack.kube.history import note_run
+from mlrack.kube.lock import who
+from mlrack.kube.masking import mask_text
+from mlrack.site import Site
+
+_ERROR_LENGTH = 300
+
+
+class Logbook:
+    def __init__(self) -> None:
+        context = click.get_current_context(silent=True)  # pyinfra has no subcommands.
+        self._began = time.monotonic()
+        self._entry = {
+            "id": secrets.token_hex(4),
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "who": who(),
+            "command": context.info_name if context and context.parent else "deploy",
+            "mlrack": __version__,
+        }
+
+    def write(
+        self, site: Site, changes: Mapping[str, list[Change]], success: bool | None, error: str = ""
+    ) -> None:
+        """First with no outcome, so that a killed run shows too. It never fails the run."""
+        made = {
+            name: sum(c.action not in ("wait", "held") for c in changes[name]) for name in changes
+        }
+        outcome = {
+            "release": site.settings.stack_release,
+            "seconds": round(time.monotonic() - self._began, 1),
+            "success": success,
+            "changes": {name: count for name, count in made.items() if count},
+            "error": " ".join(mask_text(error).split())[:_ERROR_LENGTH] or None,
+        }
+        try:
+            note_run(site.cluster, self._entry | outcome)
+        except MlrackError as failure:
+            site.warn(f"This run is not in the history: {failure.cause}")

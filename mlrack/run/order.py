@@ -1,0 +1,78 @@
+"""The order of a block's steps: all definitions, each task's first apply, then the rest."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mlrack.component import After, Entry, Gates, Objects, Step
+from mlrack.errors import MlrackError
+from mlrack.kube.gates import Served
+from mlrack.kube.objects import Ref, select
+from mlrack.run.steps import Apply, Wait
+from mlrack.stack import RenderedComponent, Stack, objects_of
+
+
+def all_steps(stack: Stack) -> list[Step]:
+    rest = (step for _, steps in remaining_steps(stack) for step in steps)
+    return [*definition_steps(stack), *first_steps(stack), *rest]
+
+
+def definition_steps(stack: Stack) -> Iterator[Step]:
+    """So that no controller starts before a CRD that it looks for."""
+    seen: set[Ref] = set()
+    for part in stack.selected:
+        if own := [obj for obj in part.definitions if Ref.of(obj) not in seen]:
+            seen.update(map(Ref.of, own))
+            yield Apply(stack, part.component, "namespaces and CRDs", own.copy)
+    crds = [o for p in stack.selected for o in select(p.definitions, "CustomResourceDefinition")]
+    yield Wait(stack.site, "cluster", "Wait for the CRDs", lambda: [Served(crds)])
+
+
+def first_steps(stack: Stack) -> Iterator[Step]:
+    """With no wait between them, so that their images are pulled at the same time."""
+    for part in stack.selected:
+        yield from _steps(stack, part, _entries(stack, part)[0])
+
+
+def remaining_steps(stack: Stack) -> Iterator[tuple[str, list[Step]]]:
+    """A title and steps for each turn of a component. One that must wait goes on when it may."""
+    todo = {part.component.name: (part, _entries(stack, part)[1]) for part in stack.selected}
+    begun = set()
+
+    def holds(entry: Entry) -> bool:
+        return isinstance(entry, After) and entry.component in todo
+
+    while todo:
+        free = (name for name, (_, entries) in todo.items() if not any(map(holds, entries[:1])))
+        if (name := next(free, None)) is None:
+            raise MlrackError(
+                f"These wait for each other: {', '.join(todo)}.",
+                "Take one `after` or `requires` out of the circle.",
+            )
+        part, entries = todo[name]
+        stop = next((index for index, entry in enumerate(entries) if holds(entry)), len(entries))
+        if steps := list(_steps(stack, part, entries[:stop])):
+            yield part.component.title + (", continued" if name in begun else ""), steps
+            begun.add(name)
+        todo[name] = (part, entries[stop:])
+        if stop == len(entries):
+            del todo[name]
+
+
+def _entries(stack: Stack, part: RenderedComponent) -> tuple[list[Entry], list[Entry]]:
+    """Its first apply, unless anything comes before that, and the rest."""
+    here = {other.component.name for other in stack.selected}
+    entries = [e for e in part.entries if not isinstance(e, After) or e.component in here]
+    cut = int(any(isinstance(entry, Objects) for entry in entries[:1]))
+    return entries[:cut], entries[cut:]
+
+
+def _steps(stack: Stack, part: RenderedComponent, entries: list[Entry]) -> Iterator[Step]:
+    owner, applied = part.component, None
+    for entry in entries:
+        if isinstance(entry, Objects) and entry.objects:
+            yield (applied := Apply(stack, owner, entry.title, partial(objects_of, entry)))
+        elif isinstance(entry, Gates):
+            name = f"{owner.title}: wait until {entry.title}"
+            yield Wait(stack.site, owner.name, name, partial(part.gates, entry), applied)
+        elif isinstance(entry, Step):
+            yield entry

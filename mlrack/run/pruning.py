@@ -1,0 +1,113 @@
+"""The steps that end a run: remove what the record lists but nothing wants, and store it."""
+
+from itertools import takewhile
+
+from mlrack.component import Step
+from mlrack.kube.changes import Change
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.normalise import is_custom
+from mlrack.kube.objects import Ref
+from mlrack.kube.prune import Removal, plan_removal, remove
+from mlrack.kube.record import RECORD, Entry, Record
+from mlrack.run import guard
+from mlrack.run.finalizers import delete_resources
+from mlrack.site import Site
+from mlrack.stack import Stack
+
+
+class Prune(Step):
+    name = "Remove what is no longer wanted"
+    component = "prune"
+
+    def __init__(self, stack: Stack, *, delete_data: bool = False) -> None:
+        self._stack, self._site, self._delete_data = stack, stack.site, delete_data
+
+    def plan(self) -> list[Change]:
+        removal = self._removal()
+        for ref, reason in removal.kept.items():
+            self._site.warn(f"{ref} is no longer wanted, but stays: {reason}.")
+        held = (guard.held(each.subject, "its removal", each.work) for each in self._held())
+        due = removal.changes or _record_changes(self._site, self._record_after(removal))
+        return [*held, *due]
+
+    def execute(self) -> None:
+        removal = self._removal()
+        record = self._record_after(removal)  # Now, since a job may end meanwhile.
+        remove(self._site.cluster, self._without_resources(removal), self._site.waiter)
+        self._site.save(record)
+
+    def in_use(self) -> list[guard.InUse]:
+        return list(guard.in_use(self._stack, self._stale()))
+
+    def _held(self) -> list[guard.InUse]:
+        return [] if self._site.settings.disrupt_jobs else self.in_use()
+
+    def _without_resources(self, removal: Removal) -> Removal:
+        """Deletes its custom resources, which come first, and gives the rest."""
+        resources = list(takewhile(lambda group: is_custom(Ref.of(group[0])), removal.groups))
+        for group in resources:
+            delete_resources(self._stack, group)
+        return Removal(removal.groups[len(resources) :])
+
+    def _wanted(self) -> dict[str, Entry]:
+        settings, parts = self._site.settings, self._stack.parts
+        refs = {part.component: list(map(Ref.of, part.objects())) for part in parts}
+        return {each.name: Entry(each.version(settings), refs[each]) for each in refs}
+
+    def _stale(self) -> dict[str, list[Ref]]:
+        """By component, in the order of installing."""
+        recorded = self._site.record.components
+        needed = {ref for entry in self._wanted().values() for ref in entry.objects}
+        names = dict.fromkeys([*(each.name for each in self._stack.components), *recorded])
+        return {
+            name: [ref for ref in recorded[name].objects if ref not in needed]
+            for name in names
+            if name in recorded and self._stack.is_selected(name)
+        }
+
+    def _removal(self) -> Removal:
+        wanted, held = self._wanted(), {ref for each in self._held() for ref in each.refs}
+        known = {component.name: component for component in self._stack.components}
+        stale, byproducts = [], []
+        for name, unwanted in self._stale().items():
+            refs = [ref for ref in unwanted if ref not in held]
+            # Once its controllers are gone, objects of those names are someone else's.
+            if name in known and name not in wanted and any(r.kind in WORKLOADS for r in refs):
+                made = list(map(Ref.of, known[name].rules.runtime_objects))
+                byproducts += made
+                refs += made
+            stale.append(refs)
+        client, delete_data = self._site.cluster, self._delete_data
+        return plan_removal(client, stale, byproducts=byproducts, delete_data=delete_data)
+
+    def _record_after(self, removal: Removal) -> Record:
+        """What stays, for its data or for running work, stays listed for a later run to find."""
+        record, wanted = self._site.record, self._wanted()
+        components = dict(record.components)
+        staying = {*removal.kept, *(ref for each in self._held() for ref in each.refs)}
+        for name in filter(self._stack.is_selected, {**components, **wanted}):
+            old = components.pop(name, Entry())
+            new = wanted.get(name, Entry(old.version))
+            if listed := [*new.objects, *(ref for ref in old.objects if ref in staying)]:
+                components[name] = Entry(new.version, listed)
+        return Record(components, record.notes)
+
+
+class SaveNotes(Step):
+    name = "Record the results"
+    component = "prune"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def plan(self) -> list[Change]:
+        return _record_changes(self._site, self._site.record)
+
+    def execute(self) -> None:
+        self._site.save(self._site.record)
+
+
+def _record_changes(site: Site, record: Record) -> list[Change]:
+    if site.with_notes(record) == site.record:
+        return []
+    return [Change("change", str(RECORD), note="mlrack's record of what it installed")]

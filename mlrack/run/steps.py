@@ -1,0 +1,97 @@
+"""The steps that components are made of."""
+
+from collections.abc import Callable
+
+from mlrack.component import Component, Step
+from mlrack.kube.apply import apply
+from mlrack.kube.changes import Change
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, Ref, dig, is_deleted, is_true, select
+from mlrack.kube.wait import Gate, first_pending
+from mlrack.run.guard import sparing_work
+from mlrack.site import Site
+from mlrack.stack import Stack
+
+
+class Apply(Step):
+    def __init__(
+        self, stack: Stack, owner: Component, title: str, objects: Callable[[], list[Obj]]
+    ) -> None:
+        self.name, self.component = f"{owner.title}: {title}", owner.name
+        self._stack, self._owner, self._objects = stack, owner, objects
+
+    def plan(self) -> list[Change]:
+        objects, held = sparing_work(self._stack, self._objects())
+        diffs = self._stack.planner.plan(objects)
+        for warning in (warning for diff in diffs for warning in diff.warnings):
+            self._stack.site.warn(warning)
+        return [*held, *(change for diff in diffs if (change := diff.change))]
+
+    def execute(self) -> None:
+        site, (objects, _) = self._stack.site, sparing_work(self._stack, self._objects())
+        # Recorded first, so that a run killed in between leaves nothing that prune cannot find.
+        version = self._owner.version(site.settings)
+        site.save(site.record.with_objects(self.component, version, map(Ref.of, objects)))
+        apply(self._stack.planner, objects, site.waiter)
+
+
+class Wait(Step):
+    writes = False
+
+    def __init__(
+        self,
+        site: Site,
+        component: str,
+        name: str,
+        gates: Callable[[], list[Gate]],
+        applied: Apply | None = None,
+    ) -> None:
+        self.name, self.component = name, component
+        self._site, self._gates, self._applied = site, gates, applied
+
+    def plan(self) -> list[Change]:
+        found = first_pending(self._site.cluster, self._gates())
+        return [Change("wait", found[0].subject, note=found[1].reason)] if found else []
+
+    def execute(self) -> None:
+        self._site.waiter.wait(self._gates(), self._applied.execute if self._applied else None)
+
+
+class RepairWebhooks(Step):
+    """Mends what of ours would block the writes that follow."""
+
+    name = "Mend webhooks that would block the run"
+    component = "cluster"
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        self._objects = [obj for part in stack.selected for obj in part.controllers]
+
+    def plan(self) -> list[Change]:
+        note = "first, since it could block other writes"
+        return [
+            *(Change("change", str(Ref.of(obj)), note=note) for obj in self._drifted_webhooks()),
+            *(Change("replace", str(Ref.of(obj)), note=note) for obj in self._stuck_services()),
+        ]
+
+    def execute(self) -> None:
+        stack = self._stack
+        for service in self._stuck_services():
+            stack.site.cluster.delete(service)
+        apply(stack.planner, self._drifted_webhooks(), stack.site.waiter)
+
+    def _drifted_webhooks(self) -> list[Obj]:
+        """One that was widened by hand could refuse the repair of its own controller."""
+        ours = [obj for obj in self._objects if obj["kind"] in WEBHOOK_CONFIGURATIONS]
+        return [v.desired for v in self._stack.planner.plan(ours) if v.action == "change"]
+
+    def _stuck_services(self) -> list[Obj]:
+        """A namespace cannot finish deleting while any APIService is dead."""
+        namespaces = [o for p in self._stack.selected for o in select(p.definitions, "Namespace")]
+        going = {d.ref.name for d in self._stack.planner.plan(namespaces) if is_deleted(d.live)}
+        services = select(self._objects, "APIService") if going else []
+        return [
+            live
+            for live in filter(None, (self._stack.site.cluster.read(Ref.of(s)) for s in services))
+            if not is_true(live, "Available") or dig(live, "spec", "service", "namespace") in going
+        ]

@@ -1,0 +1,90 @@
+"""Pinned programs from conda-forge, installed into the cache on first use, without conda."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from mlrack.errors import MlrackError, explained
+from mlrack.paths import cache_dir
+
+KUBERNETES_VERSION = "1.34.3"
+
+# One folder a package, so that rendering a chart does not download an API server.
+_PACKAGES = {
+    "helm": ("kubernetes-helm", "4.2.0"),
+    "kustomize": ("kustomize", "5.8.1"),
+    "etcd": ("etcd", "3.4.16"),
+    "kubectl": ("kubernetes-client", KUBERNETES_VERSION),
+    "kube-apiserver": ("kubernetes-server", KUBERNETES_VERSION),
+    "kube-controller-manager": ("kubernetes-server", KUBERNETES_VERSION),
+    "kube-scheduler": ("kubernetes-server", KUBERNETES_VERSION),
+    "kubelet": ("kubernetes-node", KUBERNETES_VERSION),
+    "kube-proxy": ("kubernetes-node", KUBERNETES_VERSION),
+    "mysqld": ("mysql-server", "8.4.2"),
+    "mysqldump": ("mysql-client", "8.4.2"),
+    "weed": ("seaweedfs", "4.18"),
+}
+
+
+def program(name: str) -> Path:
+    """The program's path. Where it is installed already, this touches no network."""
+    package, version = _PACKAGES[name]
+    prefix = cache_dir() / "tools" / f"{package}-{version}"
+    path = prefix / "bin" / name
+    if not path.is_file():
+        from filelock import FileLock
+
+        with explained(
+            f"Cannot install {name} into {prefix.parent}",
+            "Set MLRACK_HOME to a folder that you can write to.",
+        ):
+            prefix.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(prefix.with_name(f".{prefix.name}.lock")):
+                if not path.is_file():
+                    _install(f"{package}=={version}", prefix)
+    return path
+
+
+def _install(spec: str, prefix: Path) -> None:
+    """Fill a scratch folder and rename it, so that `prefix` is whole or absent."""
+    scratch = prefix.with_name(f".{prefix.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    print(f"Installing {spec} from conda-forge (once).", file=sys.stderr, flush=True)
+    try:
+        # In a process of its own: rattler's event loop does not mix with pyinfra's gevent.
+        command = [sys.executable, "-m", __name__, spec, str(scratch)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if done.returncode:
+            reason = done.stderr.strip() or f"exit status {done.returncode}"
+            raise MlrackError(
+                f"Cannot install {spec} from conda-forge: {reason}",
+                f"Check the network, or copy {prefix.parent} from a machine that has it.",
+            )
+        shutil.rmtree(prefix, ignore_errors=True)
+        (scratch / "prefix").rename(prefix)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+async def _download(spec: str, scratch: Path) -> None:
+    import rattler
+
+    gateway = rattler.Gateway(cache_dir=scratch.parent / ".index")
+    system = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [spec], gateway=gateway, virtual_packages=system)
+    prefix, packages = scratch / "prefix", scratch / "packages"
+    await rattler.install(records, prefix, cache_dir=packages, show_progress=False)
+
+
+if __name__ == "__main__":
+    import asyncio
+
+    try:
+        asyncio.run(_download(sys.argv[1], Path(sys.argv[2])))
+    except Exception as failure:
+        print(failure, file=sys.stderr, flush=True)
+        os._exit(1)
+    # Rattler's threads can crash an interpreter that shuts down under them.
+    os._exit(0)

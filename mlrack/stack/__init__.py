@@ -1,0 +1,184 @@
+"""The final objects and the steps of every component."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from itertools import takewhile
+
+from mlrack.component import LISTING, After, Component, Entry, Gates, Listing, Objects, Ready
+from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.kube import serving
+from mlrack.kube.changes import Change
+from mlrack.kube.converged import ConvergedCache
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.normalise import is_custom, normalise, set_scopes, without_hooks
+from mlrack.kube.objects import Obj, Ref, digest, ensure
+from mlrack.kube.paths import Path, parse_path
+from mlrack.kube.plan import Planner
+from mlrack.kube.record import FROM_DEPLOY
+from mlrack.kube.wait import Gate
+from mlrack.paths import cache_dir
+from mlrack.site import Site
+from mlrack.stack import kubeflow
+from mlrack.stack.patches import apply_patches
+
+_DEFINITIONS = ("Namespace", "CustomResourceDefinition")
+_TURN = "mlrack/turn"
+
+
+def objects_of(entry: Entry) -> list[Obj]:
+    if not isinstance(entry, Objects):
+        return []
+    return entry.objects() if callable(entry.objects) else entry.objects
+
+
+@dataclass
+class RenderedComponent(Listing):
+    """An enabled component. Its namespaces and CRDs are taken out of its entries, to go first."""
+
+    definitions: list[Obj] = field(default_factory=list)
+
+    @property
+    def controllers(self) -> list[Obj]:
+        """Its other objects that are neither late nor custom resources."""
+        fixed = (e for e in self.entries if isinstance(e, Objects) and not callable(e.objects))
+        return [obj for entry in fixed for obj in objects_of(entry) if not is_custom(Ref.of(obj))]
+
+    def objects(self) -> list[Obj]:
+        return [*self.definitions, *(obj for entry in self.entries for obj in objects_of(entry))]
+
+    def gates(self, waiting: Gates) -> list[Gate]:
+        found: list[Gate] = []
+        for gate in waiting.gates:
+            if isinstance(gate, Ready):
+                earlier = takewhile(lambda entry: entry is not waiting, self.entries)
+                applied = [obj for entry in earlier for obj in objects_of(entry)]
+                found += serving.gates_for(applied, gate.slow_start)
+            else:
+                found += [gate] if isinstance(gate, Gate) else gate()
+        return found
+
+
+class Stack:
+    def __init__(self, site: Site, components: Iterable[Component], *, render: bool = True) -> None:
+        """Renders all that is enabled, selected or not: components share objects.
+
+        Without `render` it has no parts, and so needs no source.
+        """
+        self.site = site
+        self.components: list[Component] = []
+        self.parts: list[RenderedComponent] = []
+        #: Components that this run leaves as they are, since their upgrade waits for jobs.
+        self.held: dict[str, Change] = {}
+        self._render = render
+        self._listed: Sequence[str] | None = None
+        self.add(components)
+
+    def add(self, components: Iterable[Component]) -> None:
+        """Those of them that it lacks."""
+        problems = []
+        for component in components:
+            if any(known.name == component.name for known in self.components):
+                continue
+            self.components.append(component)
+            try:
+                if self._render and component.enabled(self.site.settings):
+                    self.parts.append(self._part(component))
+            except ProblemsError as error:
+                problems += error.problems
+            except MlrackError as error:
+                problems.append(Problem(component.name, error.cause, error.remedy))
+        if problems:
+            raise ProblemsError(problems)
+        self._share_definitions()
+
+    def listing(self, names: Sequence[str], *, with_held: bool = False) -> "Stack":
+        """A view in which only these are selected, in this order."""
+        view = copy.copy(self)
+        view._listed, view.held = list(names), {} if with_held else self.held
+        if self.site.has_cluster:
+            view.planner = self.planner
+        return view
+
+    def is_selected(self, name: str) -> bool:
+        if name in self.held or (self.site.settings.only and name not in self.site.settings.only):
+            return False
+        if self._listed is None or name in self._listed:
+            return True
+        known = any(component.name == name for component in self.components)
+        return not known and name not in (self.site.recall(FROM_DEPLOY) or {})
+
+    @property
+    def selected(self) -> list[RenderedComponent]:
+        parts = {part.component.name: part for part in self.parts}
+        order = parts if self._listed is None else self._listed
+        return [parts[name] for name in order if name in parts and self.is_selected(name)]
+
+    def objects(self) -> list[Obj]:
+        """Of the selected components, each object once."""
+        return list({Ref.of(o): o for part in self.selected for o in part.objects()}.values())
+
+    @cached_property
+    def planner(self) -> Planner:
+        client = self.site.cluster
+        file = cache_dir() / "converged" / f"{digest(client.transport.server)[:16]}.json"
+        return Planner(client, ConvergedCache(file), lambda ref: list(self.ignored_fields(ref)))
+
+    def ignored_fields(self, ref: Ref) -> Iterator[Path]:
+        for rule in self.site.settings.ignore_fields:
+            named = fnmatchcase(ref.name, rule.name) and fnmatchcase(ref.namespace, rule.namespace)
+            if named and rule.kind.lower() == ref.kind.lower():
+                yield from map(parse_path, rule.fields)
+
+    def _part(self, component: Component) -> RenderedComponent:
+        listed = Listing(component, list(map(After, component.requires)))
+        token = LISTING.set(listed)
+        try:
+            component.list_steps(self.site)
+        finally:
+            LISTING.reset(token)
+        part = RenderedComponent(component, [], listed.checks)
+        for turn, entry in enumerate(listed.entries):
+            if isinstance(entry, Objects):
+                final = partial(self._final, listed, turn)
+                if callable(entry.objects):
+                    key = ("late", component.name, turn)
+                    entry = replace(entry, objects=partial(self.site.live.once, key, final))
+                else:
+                    objects = final()
+                    part.definitions += [o for o in objects if o["kind"] in _DEFINITIONS]
+                    rest = [obj for obj in objects if obj["kind"] not in _DEFINITIONS]
+                    entry = replace(entry, objects=rest)
+            part.entries.append(entry)
+        return part
+
+    def _final(self, listed: Listing, turn: int) -> list[Obj]:
+        """The objects of one entry, as they are applied."""
+        component, settings = listed.component, self.site.settings
+        if patches := getattr(settings, setting := f"{component.name}_patches", None):
+            # All at once, since a patch that matches nothing at all is an error.
+            turns = enumerate(without_hooks(objects_of(entry)) for entry in listed.entries)
+            marked = [{**obj, _TURN: index} for index, objects in turns for obj in objects]
+            patched = apply_patches(marked, patches, setting)
+            objects = [obj for obj in patched if obj.pop(_TURN, 0) == turn]
+        else:
+            objects = without_hooks(objects_of(listed.entries[turn]))
+        set_scopes(objects, self.site.cluster if self.site.has_cluster else None)
+        objects = kubeflow.without_its_namespaces(self.site, objects)
+        self.site.adjust_images(objects)
+        for obj in objects:
+            normalise(obj)
+            ensure(obj, "metadata", "labels")[COMPONENT] = component.name
+        return objects
+
+    def _share_definitions(self) -> None:
+        """A namespace that several components ship becomes one object, or its labels would flip."""
+        first: dict[Ref, Obj] = {}
+        for part in self.parts:
+            for index, obj in enumerate(part.definitions):
+                shared = part.definitions[index] = first.setdefault(Ref.of(obj), obj)
+                for key in ("labels", "annotations"):
+                    if merged := obj["metadata"].get(key, {}) | shared["metadata"].get(key, {}):
+                        shared["metadata"][key] = merged

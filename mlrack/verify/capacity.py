@@ -1,0 +1,148 @@
+"""Whether a test workload would have to wait for someone's work, or push it aside."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import cached_property
+
+from mlrack.kube.amounts import Amounts, amounts, asked, quotas, requests, total
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, annotations, dig, is_true, labels, name_of, namespace_of
+from mlrack.kube.pods import UNFINISHED
+from mlrack.kube.quantity import parse_quantity
+from mlrack.tasks.gpu_operator.devices import (
+    free_gpus,
+    gpu_resources,
+    pinned_to,
+    why_closed,
+)
+from mlrack.verify.workloads import KUEUE, PREFIX, QUEUE_LABEL
+
+
+class FreeCapacity:
+    """The cluster at one moment. Our own workloads do not count, as they are about to end.
+
+    A workload that would not fit into the empty cluster is not kept out by anyone: it is
+    submitted, and fails.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def why_busy(self, job: Obj) -> str:
+        """Empty where it is not."""
+        return self._nodes_busy(job) or self._kueue_busy(job) or self._volcano_busy(job)
+
+    def could_ever_fit(self, job: Obj) -> bool:
+        return _fit(_demands(job), (_allocatable(node) for node in self._nodes_for(job)))
+
+    def has_room_now(self, job: Obj) -> bool:
+        limits, _ = self._volcano_queue(job)
+        allowed = all(n <= limits.get(name, n) for name, n in total(_demands(job)).items())
+        return allowed and self.could_ever_fit(job) and not self.why_busy(job)
+
+    def cluster_queue(self, job: Obj) -> Obj | None:
+        name, namespace = labels(job).get(QUEUE_LABEL), namespace_of(job)
+        local = self._client.get(KUEUE, "LocalQueue", name, namespace) if name else None
+        parent = dig(local, "spec", "clusterQueue")
+        return self._client.get(KUEUE, "ClusterQueue", parent) if parent else None
+
+    @cached_property
+    def _nodes(self) -> list[Obj]:
+        return [node for node in self._client.list("v1", "Node") if not why_closed(node)]
+
+    @cached_property
+    def _free(self) -> dict[str, Amounts]:
+        pods = [pod for pod in self._client.list("v1", "Pod", fields=UNFINISHED) if not _ours(pod)]
+        free = {name_of(node): _allocatable(node) for node in self._nodes}
+        for pod in pods:
+            if left := free.get(pod["spec"].get("nodeName", "")):
+                for resource, amount in requests(pod["spec"]).items():
+                    left[resource] -= amount
+        gpus = free_gpus(self._nodes, pods)
+        for node in self._nodes:
+            name = name_of(node)
+            free[name].update({key: Decimal(gpus[name].get(key, 0)) for key in gpu_resources(node)})
+        return free
+
+    def _nodes_for(self, job: Obj) -> list[Obj]:
+        if name := pinned_to(job):
+            return [node for node in self._nodes if name_of(node) == name]
+        return [node for node in self._nodes if gpu_resources(node) or not _is_reserved(node)]
+
+    def _nodes_busy(self, job: Obj) -> str:
+        free = (self._free[name_of(node)] for node in self._nodes_for(job))
+        if _fit(_demands(job), free) or not self.could_ever_fit(job):
+            return ""
+        gpus = any(name.startswith("nvidia.com/") for name in total(_demands(job)))
+        return f"other pods hold the {'GPUs' if gpus else 'CPUs or memory'} that it needs"
+
+    def _kueue_busy(self, job: Obj) -> str:
+        if (queue := self.cluster_queue(job)) is None:
+            return ""
+        name, used = name_of(queue), defaultdict[tuple[str, str], Decimal](Decimal)
+        for workload in self._client.list(KUEUE, "Workload"):
+            admission = dig(workload, "status", "admission", default={})
+            holds = admission.get("clusterQueue") == name and not is_true(workload, "Finished")
+            for pod_set in admission["podSetAssignments"] if holds and not _ours(workload) else []:
+                for resource, amount in pod_set.get("resourceUsage", {}).items():
+                    flavor = dig(pod_set, "flavors", resource, default="")
+                    used[flavor, resource] += parse_quantity(amount)
+        for resource, wanted in total(_demands(job)).items():
+            fitting = {k: n for k, n in quotas(queue).items() if k[1] == resource and n >= wanted}
+            if fitting and all(used[key] + wanted > quota for key, quota in fitting.items()):
+                return f"other jobs hold the {resource} quota of {name}"
+        return ""
+
+    def _volcano_busy(self, job: Obj) -> str:
+        limits, used = self._volcano_queue(job)
+        for resource, wanted in total(_demands(job)).items():
+            if resource in limits and wanted <= limits[resource] < used[resource] + wanted:
+                return f"other jobs hold the {resource} capability of its Volcano queue"
+        return ""
+
+    def _volcano_queue(self, job: Obj) -> tuple[Amounts, Amounts]:
+        """The capability of the queue that the job's runtime names, and how much of it is used."""
+        name = dig(job, "spec", "runtimeRef", "name")
+        runtime = name and self._client.get(job["apiVersion"], "ClusterTrainingRuntime", name)
+        name = annotations(dig(runtime, "spec", "template")).get("scheduling.volcano.sh/queue-name")
+        queue = self._client.get("scheduling.volcano.sh/", "Queue", name) if name else None
+        return (
+            amounts(dig(queue, "spec", "capability")),
+            amounts(dig(queue, "status", "allocated")),
+        )
+
+
+def _ours(obj: Obj) -> bool:
+    return PREFIX in name_of(obj)
+
+
+def _is_reserved(node: Obj) -> bool:
+    return any(taint["effect"] == "NoSchedule" for taint in dig(node, "spec", "taints", default=[]))
+
+
+def _allocatable(node: Obj) -> Amounts:
+    return amounts(dig(node, "status", "allocatable"))
+
+
+def _demands(job: Obj) -> list[Amounts]:
+    """What each of its pods requests."""
+    spec = job["spec"]
+    if job["kind"] == "Pod":
+        return [requests(spec)]
+    if job["kind"] == "TrainJob":
+        return [asked(spec["trainer"]["resourcesPerNode"])] * int(spec["trainer"]["numNodes"])
+    roles = spec.get("pytorchReplicaSpecs") or spec["tfReplicaSpecs"]
+    pods = (role["template"]["spec"] for role in roles.values() for _ in range(role["replicas"]))
+    return list(map(requests, pods))
+
+
+def _fit(pods: list[Amounts], nodes: Iterable[Amounts]) -> bool:
+    """First fit, which is exact here since the pods of one workload are alike."""
+    waiting = list(pods)
+    for node in nodes:
+        left = defaultdict(Decimal, node)
+        while waiting and all(left[name] >= amount for name, amount in waiting[-1].items()):
+            for name, amount in waiting.pop().items():
+                left[name] -= amount
+    return not waiting

@@ -1,0 +1,152 @@
+"""Submits the test workloads, and sees to it that none stays."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import pytest
+
+from mlrack.errors import MlrackError
+from mlrack.kube.jobs import is_suspended
+from mlrack.kube.lock import Lock
+from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, owners
+from mlrack.kube.transport import ApiError
+from mlrack.site import Site
+from mlrack.verify.capacity import FreeCapacity
+from mlrack.verify.outcomes import Outcome, busy, fail, not_executed
+from mlrack.verify.pipelines import PipelinesApi
+from mlrack.verify.submitted import SubmittedJob
+from mlrack.verify.workloads import KUEUE, LABEL, PREFIX, QUEUE_LABEL, Workloads
+
+_CLEANUP_SECONDS = 120
+_KINDS = (
+    ("trainer.kubeflow.org/", "TrainJob"),
+    ("kubeflow.org/", "PyTorchJob"),
+    ("kubeflow.org/", "TFJob"),
+    ("v1", "Pod"),
+    ("v1", "PersistentVolumeClaim"),
+)
+
+
+class WorkloadRunner:
+    def __init__(
+        self,
+        site: Site,
+        workloads: Workloads,
+        progress: Callable[[str], None],
+        diagnose: Callable[[], None],
+    ) -> None:
+        """`diagnose` is called after a failure, while the failed workload is still there."""
+        self.client, self.settings, self.progress = site.cluster, site.settings, progress
+        self.workloads = workloads
+        self.pipelines = PipelinesApi(self.client)
+        self.has_failure = False
+        self._diagnose = diagnose
+        # With one run at a time, whatever has our label and is not this run's is left over.
+        self._lock = Lock(self.client, name=PREFIX)
+        self._dirty = True
+
+    def open(self) -> None:
+        self._lock.acquire(self.settings.verify_timeout, self.progress)
+        self.clear()
+        self.client.apply(self.workloads.priority_class())
+
+    def close(self) -> None:
+        try:
+            if self._lock.held:
+                self.clear()
+                self.client.delete(self.workloads.priority_class())
+        finally:
+            self._lock.release()
+
+    @cached_property
+    def first_pod(self) -> BaseException | None:
+        """How the smallest of pods ended; None if it passed."""
+        try:
+            self.start(self.workloads.probe()).succeed()
+        except Outcome as outcome:
+            return outcome
+        return None
+
+    @property
+    def executes(self) -> bool:
+        """False where nodes end pods without running them, as simulated ones do."""
+        skipped = isinstance(self.first_pod, pytest.skip.Exception)
+        return not (skipped and str(self.first_pod).startswith("not executed"))
+
+    def start(
+        self, job: Obj, *, needs: Obj | None = None, capacity: FreeCapacity | None = None
+    ) -> SubmittedJob:
+        """Create a pod or job, after the object that it `needs`."""
+        self.admit(job, needs=needs, capacity=capacity)
+        if needs:
+            self._create(needs)
+        created, submitted = self._create(job), SubmittedJob(self, job)
+        if QUEUE_LABEL in labels(job) and not is_suspended(created):
+            submitted.fail(f"Kueue did not suspend it, so a {job['kind']} bypasses every quota")
+        return submitted
+
+    def admit(
+        self, job: Obj, *, needs: Obj | None = None, capacity: FreeCapacity | None = None
+    ) -> None:
+        """Return only if the job is to be run now."""
+        if job["kind"] != "Pod" and not self.executes:
+            for obj in filter(None, (needs, job)):
+                self._create(obj, dry_run=True)
+            not_executed(f"the {job['kind']} passed a dry run; the nodes run no containers")
+        self._dirty = True
+        if reason := (capacity or FreeCapacity(self.client)).why_busy(job):
+            busy(reason)
+
+    def clear(self) -> None:
+        """Remove every test workload, also of earlier runs, and wait until it holds nothing."""
+        try:
+            if self.has_failure:
+                self.has_failure = False
+                self._diagnose()
+        finally:
+            if self._dirty:
+                self._remove()
+                self._dirty = False
+
+    def _create(self, obj: Obj, *, dry_run: bool = False) -> Obj:
+        self._lock.acquire(0)
+        try:
+            return self.client.create(obj, dry_run=dry_run)
+        except ApiError as error:
+            fail(f"{Ref.of(obj)} was refused: {error.message}")
+
+    def _remove(self) -> None:
+        deadline = time.monotonic() + _CLEANUP_SECONDS
+        self.pipelines.remove_runs()  # First, or a run could make its job again.
+        while left := self._leftovers():
+            for obj in left:
+                if LABEL in labels(obj) and not is_deleted(obj):
+                    self._delete(obj)
+            if time.monotonic() > deadline:
+                names = ", ".join(str(Ref.of(obj)) for obj in left)
+                raise MlrackError(
+                    f"Not gone after {_CLEANUP_SECONDS} s: {names}.",
+                    "Look at their finalizers and their nodes. The next run tries again.",
+                )
+            time.sleep(0.2)
+
+    def _leftovers(self) -> list[Obj]:
+        labelled = [obj for kind in _KINDS for obj in self.client.list(*kind, labels=LABEL)]
+        # What controllers made for our jobs. The garbage collector deletes it.
+        made = [
+            obj
+            for kind in (("v1", "Pod"), (KUEUE, "Workload"))
+            for obj in self.client.list(*kind, self.workloads.namespace, metadata_only=True)
+            if any(owner["name"].startswith(PREFIX) for owner in owners(obj))
+        ]
+        return labelled + made
+
+    def _delete(self, obj: Obj) -> None:
+        name = dig(obj, "spec", "volumeName")
+        volume = self.client.get("v1", "PersistentVolume", name) if name else None
+        # A class that retains would keep one test volume for each run.
+        made_for_it = name == f"pvc-{obj['metadata']['uid']}"
+        if volume and made_for_it and volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain":
+            self.client.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}})
+        self.client.delete(obj)

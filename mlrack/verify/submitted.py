@@ -1,0 +1,156 @@
+"""One test pod or job, from its submission to its verdict."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from mlrack.kube.jobs import is_suspended
+from mlrack.kube.objects import Obj, Ref, condition, dig, is_true, name_of
+from mlrack.kube.pods import has_ended, pod_trouble
+from mlrack.tasks.gpu_operator.devices import judge, was_executed
+from mlrack.verify import evidence
+from mlrack.verify.capacity import FreeCapacity
+from mlrack.verify.outcomes import busy, fail, not_executed
+from mlrack.verify.workloads import KUEUE, PASSED
+
+if TYPE_CHECKING:
+    from mlrack.verify.runner import WorkloadRunner
+
+_REMIND_SECONDS = 15
+_NEVER_ADMITTED = ("maximum capacity", "unavailable in ClusterQueue", "inactive", "doesn't exist")
+_POD_LABELS = {
+    "PyTorchJob": "training.kubeflow.org/job-name",
+    "TFJob": "training.kubeflow.org/job-name",
+    "TrainJob": "jobset.sigs.k8s.io/jobset-name",
+}
+
+
+class SubmittedJob:
+    def __init__(self, runner: "WorkloadRunner", wanted: Obj, *, exists: bool = True) -> None:
+        """With `exists` false, someone else is yet to create it."""
+        self._runner, self._client = runner, runner.client
+        self._wanted, self._exists, self._ref = wanted, exists, Ref.of(wanted)
+        self._start = time.monotonic()
+        self.name = self._ref.name
+        #: These four are as last seen: a controller may remove what has finished.
+        self.job: Obj | None = None
+        self.pods: list[Obj] = []
+        self.workload: Obj | None = None
+        self.pod_group: Obj | None = None
+        #: Whether Kueue has admitted it at any time.
+        self.admitted = False
+        #: More objects whose events and logs explain a failure.
+        self.related: list[Obj] = []
+
+    def succeed(self, pods: int = 1, expected: str = PASSED) -> None:
+        """Wait for the end. So many pods must have exited with 0 and logged `expected`."""
+        self.wait(self.unfinished)
+        ended = [pod for pod in self.pods if has_ended(pod)]
+        for pod in ended:
+            self._judge(pod, expected)
+        self.require(len(ended) >= pods, f"it succeeded, but {len(ended)} of {pods} pods ran")
+
+    def wait(self, pending: Callable[[], str]) -> None:
+        """Until `pending` gives no reason. It ends early where the workload cannot succeed."""
+        said_at, timeout = time.monotonic(), self._runner.settings.verify_timeout
+        while True:
+            self.look()
+            if not (reason := pending()):
+                return
+            elapsed = time.monotonic() - self._start
+            if elapsed >= timeout:
+                self.fail(f"not done after {timeout} s (verify_timeout): {reason}")
+            if time.monotonic() - said_at >= _REMIND_SECONDS:
+                said_at = time.monotonic()
+                self._runner.progress(f"waiting ({elapsed:.0f} s) for {self._ref}: {reason}")
+            time.sleep(min(0.1 + elapsed / 10, 3))
+
+    def require(self, holds: object, reason: str) -> None:
+        if not holds:
+            self.fail(reason)
+
+    def fail(self, reason: str) -> NoReturn:
+        seen = [self._wanted, self.workload, self.pod_group, *self.pods, *self.related]
+        self._runner.has_failure = True
+        details = evidence.describe(self._client, [obj for obj in seen if obj])
+        fail(f"{self._ref}: {reason}\n{details}".rstrip())
+
+    def give_way(self) -> None:
+        """Skip if others have taken its room since it was submitted."""
+        if reason := FreeCapacity(self._client).why_busy(self._wanted):
+            busy(reason)
+
+    def look(self) -> None:
+        client, (_, kind, namespace, name) = self._client, self._ref
+        job = client.read(self._ref)
+        if job is None:
+            if self._exists:
+                self.give_way()  # A pod of higher priority may have taken its place.
+                self.fail("someone deleted it")
+            return
+        self.job, self._exists = job, True
+        if kind == "Pod":
+            self.pods = [job]
+            return
+        pods = client.list("v1", "Pod", namespace, labels=f"{_POD_LABELS[kind]}={name}")
+        self.pods = pods or self.pods
+        owned = f"kueue.x-k8s.io/job-uid={job['metadata']['uid']}"
+        for self.workload in client.list(KUEUE, "Workload", namespace, labels=owned):
+            self.admitted |= is_true(self.workload, "Admitted")
+        if kind == "TrainJob":
+            group = client.get("scheduling.volcano.sh/", "PodGroup", name, namespace)
+            self.pod_group = group or self.pod_group
+
+    def unfinished(self) -> str:
+        """Why it has not succeeded yet. Ends the check if it never will."""
+        for pod in self.related:
+            if pod["kind"] == "Pod" and (why := evidence.why_it_cannot_start(self._client, pod)):
+                self.fail(why)
+        for pod in self.pods:
+            self._check_pod(pod)
+        if self._ref.kind == "Pod" and has_ended(self.pods[0]):
+            return ""
+        if is_true(self.job, "Succeeded") or is_true(self.job, "Complete"):
+            return ""
+        if is_true(self.job, "Failed"):
+            self.fail(f"it failed: {condition(self.job, 'Failed').get('message')}")
+        if trouble := next(filter(None, map(pod_trouble, self.pods)), None):
+            return trouble.reason
+        if self.pods:
+            return "its pods have ended" if all(map(has_ended, self.pods)) else "it is running"
+        return self._why_no_pods()
+
+    def _check_pod(self, pod: Obj) -> None:
+        if condition(pod, "DisruptionTarget").get("reason") == "PreemptionByScheduler":
+            busy("a pod of higher priority took its place")
+        if dig(pod, "status", "phase") == "Failed":
+            self._judge(pod, "")
+        if reason := evidence.why_it_cannot_start(self._client, pod):
+            self.fail(reason)
+        if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
+            self.give_way()
+            if not FreeCapacity(self._client).could_ever_fit(self._wanted):
+                self.fail(f"no node has what it asks for: {scheduled.get('message')}")
+
+    def _why_no_pods(self) -> str:
+        if self.job is None:
+            return "it does not exist yet"
+        self.give_way()
+        if self.workload and not is_true(self.workload, "Admitted"):
+            said = condition(self.workload, "QuotaReserved").get("message", "no verdict yet")
+            # With several flavors, one may be too small while another is only in use.
+            if any(words in said for words in _NEVER_ADMITTED) and "unused quota" not in said:
+                self.fail(f"its queue cannot admit it: {said}")
+            return f"Kueue has not admitted it: {said}"
+        if is_suspended(self.job):
+            return f"it is suspended, {'though admitted' if self.admitted else 'with no Workload'}"
+        return "its controller has made no pod"
+
+    def _judge(self, pod: Obj, expected: str) -> None:
+        readable = expected and was_executed(pod) and pod["status"]["phase"] == "Succeeded"
+        log = evidence.log_of(self._client, pod) if readable else ""
+        outcome, reason = judge(pod, log, expected)
+        if outcome == "not executed":
+            not_executed(f"scheduled on {pod['spec']['nodeName']}, which runs no containers")
+        subject = "" if self._ref.kind == "Pod" else f"pod {name_of(pod)}: "
+        self.require(outcome == "passed", subject + reason)

@@ -1,0 +1,58 @@
+"""What the nodes have, for the quotas that are sized from it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+from mlrack.kube.objects import Obj, dig, is_true, labels, name_of
+from mlrack.kube.quantity import format_quantity, parse_quantity
+from mlrack.settings.queues import GPU
+from mlrack.site import Site
+
+Totals = dict[str, Decimal]
+
+_NOTE = "gpu_capacity"
+_RESERVED_NODE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+
+
+def capacity(site: Site, nodes: Iterable[Obj] | None = None) -> Totals:
+    """CPU, memory and each kind of GPU on the nodes that take jobs, up or down."""
+    gpus = site.live.once((_NOTE,), lambda: _gpus_by_node(site))
+    totals: Totals = defaultdict(Decimal, {"cpu": Decimal(), "memory": Decimal(), GPU: Decimal()})
+    for node in filter(_takes_jobs, site.nodes if nodes is None else nodes):
+        allocatable = dig(node, "status", "allocatable", default={})
+        amounts = {name: allocatable.get(name, 0) for name in ("cpu", "memory")}
+        for name, amount in (amounts | gpus.get(name_of(node), {})).items():
+            totals[name] += parse_quantity(amount)
+    return dict(totals)
+
+
+def as_quantities(totals: Mapping[str, Decimal]) -> dict[str, str]:
+    """Rounded down: CPU to thousandths, memory to mebibytes, devices to whole ones."""
+    mebibyte = 1 << 20
+    return {
+        name: format_quantity(amount // mebibyte * mebibyte, binary=True)
+        if name == "memory"
+        else format_quantity(amount if name == "cpu" else amount // 1)
+        for name, amount in totals.items()
+    }
+
+
+def _takes_jobs(node: Obj) -> bool:
+    taints = dig(node, "spec", "taints", default=[])
+    return not any(t["key"] in _RESERVED_NODE and t["effect"] == "NoSchedule" for t in taints)
+
+
+def _gpus_by_node(site: Site) -> dict[str, dict[str, str]]:
+    """A node reports no GPUs while it or its device plugin restarts: what it last had counts."""
+    last = site.recall(_NOTE) or {}
+    found = {}
+    for node in site.nodes:
+        name, reported = name_of(node), dig(node, "status", "capacity", default={})
+        now = {k: v for k, v in reported.items() if k.startswith("nvidia.com/") and v != "0"}
+        # Only a node that is up can show that its GPUs were taken out.
+        emptied = is_true(node, "Ready") and labels(node).get("nvidia.com/gpu.present") == "false"
+        if gpus := now or (None if emptied else last.get(name)):
+            found[name] = gpus
+    site.remember(_NOTE, found or None)
+    return found

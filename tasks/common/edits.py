@@ -1,0 +1,70 @@
+"""A step made of single writes, for what a whole-object apply cannot say."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from mlrack.component import Step
+from mlrack.errors import MlrackError
+from mlrack.kube.changes import Change
+from mlrack.kube.objects import Obj, Ref
+from mlrack.kube.transport import ApiError
+from mlrack.site import Site
+
+_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Edit:
+    change: Change
+    write: Callable[[], object]
+
+
+def patching(site: Site, live: Obj, patch: Obj, note: str) -> Edit:
+    """A merge patch that fails if the object has changed since it was read."""
+    guard = {"resourceVersion": live["metadata"]["resourceVersion"]}
+    guarded = {**patch, "metadata": {**patch.get("metadata", {}), **guard}}
+    change = Change("change", str(Ref.of(live)), note=note)
+    return Edit(change, partial(site.cluster.patch, live, guarded))
+
+
+def deleting(site: Site, live: Obj, note: str) -> Edit:
+    return Edit(Change("delete", str(Ref.of(live)), note=note), partial(site.cluster.delete, live))
+
+
+class Edits(Step):
+    """Makes the edits in their order. After a conflict, it reads again and does what is left."""
+
+    def __init__(
+        self, site: Site, component: str, name: str, due: Callable[[Site], Iterable[Edit]]
+    ) -> None:
+        self.name, self.component = name, component
+        self._site, self._due = site, due
+
+    def plan(self) -> list[Change]:
+        return list(dict.fromkeys(edit.change for edit in self._due(self._site)))
+
+    def execute(self) -> None:
+        for _ in range(_TRIES):
+            if all(map(_written, list(self._due(self._site)))):
+                return
+        raise MlrackError(
+            f"{self.name}: something else keeps changing the same objects.",
+            "Let it finish, then run again.",
+        )
+
+
+def _written(edit: Edit) -> bool:
+    try:
+        edit.write()
+    except ApiError as error:
+        if error.status in (404, 409):
+            return False
+        # The server's message may quote the object, and that may hold password hashes.
+        plain = not edit.change.subject.startswith(("Secret/", "ConfigMap/"))
+        why = error.message if plain else f"HTTP {error.status} {error.reason}"
+        raise MlrackError(
+            f"The change to {edit.change.subject} was refused: {why}",
+            "Correct what refuses it, then run again.",
+        ) from None
+    return True

@@ -1,0 +1,24 @@
+"""The pods that stand on a kind of storage."""
+
+from collections.abc import Callable, Iterator
+
+from mlrack.component import unfinished_pods
+from mlrack.kube.objects import Obj, dig, name_of, namespace_of
+from mlrack.site import Site
+
+
+def pods_mounting(site: Site, is_meant: Callable[[Obj], bool]) -> Iterator[Obj]:
+    """`is_meant` gets the spec of a claim, of the volume bound to it, or of a pod's own volume."""
+    volumes = {name_of(each): each["spec"] for each in site.live.list("v1", "PersistentVolume")}
+    claims = {
+        (namespace_of(claim), name_of(claim))
+        for claim in site.live.list("v1", "PersistentVolumeClaim")
+        if is_meant(claim["spec"]) or is_meant(volumes.get(claim["spec"].get("volumeName"), {}))
+    }
+    for pod in unfinished_pods(site):
+        for volume in pod["spec"].get("volumes") or []:
+            own = f"{name_of(pod)}-{volume['name']}" if "ephemeral" in volume else ""
+            claim = dig(volume, "persistentVolumeClaim", "claimName", default=own)
+            if is_meant(volume) or (namespace_of(pod), claim) in claims:
+                yield pod
+                break

@@ -1,0 +1,4 @@
+from .check import check_gpus
+from .main import install
+
+__all__ = ["check_gpus", "install"]

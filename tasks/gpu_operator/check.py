@@ -1,0 +1,234 @@
+"""Runs cuda-vectoradd on each GPU node, once for each driver and operator."""
+
+from mlrack.component import Step
+from mlrack.deploy.blocks import on_cluster
+from mlrack.errors import MlrackError
+from mlrack.kube import parallel
+from mlrack.kube.changes import Change
+from mlrack.kube.client import Client
+from mlrack.kube.gates import Gone
+from mlrack.kube.objects import Obj, Ref, condition, dig, digest, is_deleted, is_true, name_of
+from mlrack.kube.pods import UNFINISHED, has_ended, pod_trouble
+from mlrack.kube.wait import Gate, Pending, WaitFailed
+from mlrack.run import Run
+from mlrack.run.pruning import SaveNotes
+from mlrack.site import Site
+
+from . import devices
+from .keys import LOADED_DRIVER
+from .nodes import NAMESPACE, GpuNode, excuses
+from .setup import GpuSetup
+from .work import driver_users
+
+LABEL = "mlrack/gpu-check"
+_NOTE = "gpu_check"
+_LOG_LINES = 10
+_BUSY = "all are in use"
+_REMEDY = (
+    "Try `nvidia-smi` on that host, or in its nvidia-driver-daemonset pod, and `mlrack doctor "
+    "INVENTORY`. A new run checks again; gpu_check = False turns the check off."
+)
+
+
+def pod(site: Site, node: str, resource: str = devices.GPU) -> Obj:
+    settings = site.settings
+    (made,) = site.render(
+        "workloads/cuda-vectoradd.yaml.j2",
+        name=f"cuda-vectoradd-{node.partition('.')[0][:30]}-{digest(node)[:6]}",
+        namespace=NAMESPACE,
+        labels={LABEL: "true"},
+        image=settings.gpu_check_image,
+        node=node,
+        resource=resource,
+        tolerations=[{"operator": "Exists", "effect": "NoSchedule"}],
+    )
+    made["spec"]["priorityClassName"] = "mlrack-gpu-check"  # It never preempts.
+    site.adjust_images([made])
+    return made
+
+
+def check_gpus() -> None:
+    """Run cuda-vectoradd on the GPU nodes where it has not passed with this driver."""
+
+    def steps(run: Run) -> list[Step]:
+        wanted = run.site.enabled("gpu_operator") and run.stack.is_selected("gpu_operator")
+        # Alone, as `pyinfra inventory mlrack.tasks.gpu_operator.check_gpus`, nothing is listed.
+        return [GpuCheck(run.site), SaveNotes(run.site)] if wanted or not run.listed else []
+
+    on_cluster(GpuCheck.name, steps)
+
+
+class GpuCheck(Step):
+    name = "Check the GPUs with cuda-vectoradd"
+    component = "gpu_operator"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def plan(self) -> list[Change]:
+        leftovers = self._site.live.list("v1", "Pod", NAMESPACE, labels=LABEL)
+        note = "left by an earlier run"
+        return [
+            *(Change("delete", str(Ref.of(old)), note=note) for old in _present(leftovers)),
+            *(Change("run", f"cuda-vectoradd on {name}") for name in self._due()),
+        ]
+
+    def execute(self) -> None:
+        site, client = self._site, self._site.cluster
+        self._clean_up(wait=True)
+        due = self._due()
+        for name in [name for name, resource in due.items() if not resource]:
+            self._skip(name, "it offers none")
+        pods = {name: pod(site, name, resource) for name, resource in due.items() if resource}
+        if not pods:
+            return
+        ended = _Ended(set(pods))
+        try:
+            parallel.each(client.create, list(pods.values()))
+            try:
+                site.waiter.wait([ended])
+            except WaitFailed:
+                site.progress("Out of time (wait_timeout) for the GPU check.")
+            failures = self._judge(ended, set(pods))
+        finally:
+            self._clean_up(wait=False)
+        if failures:
+            site.save(site.record)  # The nodes that passed need not be checked again.
+            raise MlrackError("\n".join(failures), _REMEDY)
+
+    def _due(self) -> dict[str, str]:
+        """Node -> the resource to ask for, which is empty while the node offers none."""
+        site = self._site
+        if not site.settings.gpu_check:
+            return {}
+        setup, known = GpuSetup(site), site.recall(_NOTE) or {}
+        excused = excuses(setup.nodes, setup.live_spec)
+        nodes = []
+        for node in setup.nodes:
+            if _still_holds(known.get(node.name), _setup(site, setup, node)):
+                continue
+            if reason := excused.get(node.name) or devices.why_closed(node.obj):
+                self._skip(node.name, reason)
+            else:
+                nodes.append(node)
+        running = site.live.list("v1", "Pod", fields=UNFINISHED) if nodes else []
+        theirs = [each for each in running if LABEL not in each["metadata"].get("labels", {})]
+        free = devices.free_gpus([node.obj for node in nodes], theirs)
+        due = {}
+        for node in nodes:
+            if devices.gpu_resources(node.obj) and not free[node.name]:
+                self._skip(node.name, _BUSY)
+            else:
+                due[node.name] = next(iter(free[node.name]), "")
+        return due
+
+    def _judge(self, ended: "_Ended", names: set[str]) -> list[str]:
+        site = self._site
+        setup = GpuSetup(site)
+        nodes = {node.name: node for node in setup.nodes}
+        known = {name: v for name, v in (site.recall(_NOTE) or {}).items() if name in nodes}
+        failures = []
+        for name in sorted(names & nodes.keys()):
+            if name in ended.given_up:
+                self._skip(name, ended.given_up[name])
+                continue
+            outcome, reason = self._outcome(ended.pods.get(name))
+            if outcome == "failed":
+                failures.append(f"The GPU check failed on {name}: {reason}")
+            else:
+                site.progress(f"GPU check on {name}: {reason}")
+                known[name] = {"outcome": outcome, **_setup(site, setup, nodes[name])}
+        site.remember(_NOTE, known or None)
+        return failures
+
+    def _outcome(self, found: Obj | None) -> tuple[devices.Outcome, str]:
+        if found is None:
+            return "failed", "its pod was deleted"
+        if not has_ended(found):
+            return "failed", (pod_trouble(found) or Pending("its pod is still running")).reason
+        log = ""
+        if devices.was_executed(found):
+            try:
+                log = self._site.cluster.logs(name_of(found), NAMESPACE)
+            except MlrackError as error:
+                outcome, reason = devices.judge(found, "", expected="")
+                reason = reason if outcome == "failed" else "it exited with 0"
+                return "failed", f"{reason}, and its log cannot be read: {error.cause}"
+        outcome, reason = devices.judge(found, log)
+        tail = log.splitlines()[-_LOG_LINES:] if outcome == "failed" else []
+        return outcome, "\n".join([reason, *(f"    {line}" for line in tail)])
+
+    def _skip(self, node: str, reason: str) -> None:
+        self._site.warn(f"The GPUs of {node} are not checked this time, since {reason}.")
+
+    def _clean_up(self, *, wait: bool) -> None:
+        site = self._site
+        pods = site.cluster.list("v1", "Pod", NAMESPACE, labels=LABEL)
+        # At once, since a node that is down never confirms, and the name is needed again.
+        parallel.each(lambda old: site.cluster.delete(old, gracePeriodSeconds=0), pods)
+        if pods and wait:
+            site.waiter.wait([Gone(pods)])
+
+
+class _Ended(Gate):
+    """Every pod has ended, or never will."""
+
+    subject = "the GPU check"
+
+    def __init__(self, nodes: set[str]) -> None:
+        self._nodes = nodes
+        self.pods: dict[str, Obj] = {}
+        #: Node -> why its pod is not waited for, through no fault of its GPUs.
+        self.given_up: dict[str, str] = {}
+
+    def check(self, client: Client) -> Pending | None:
+        found = _present(client.list("v1", "Pod", NAMESPACE, labels=LABEL))
+        self.pods = {
+            name: each for each in found if (name := devices.pinned_to(each)) in self._nodes
+        }
+        waiting = {name: each for name, each in self.pods.items() if not has_ended(each)}
+        nodes = client.list("v1", "Node") if waiting else []
+        crowded = any(map(_lacks_gpu, waiting.values()))
+        running = client.list("v1", "Pod", fields=UNFINISHED) if crowded else []
+        free = devices.free_gpus(nodes, running)
+        self.given_up = {}
+        for node in nodes:
+            if (name := name_of(node)) not in waiting:
+                continue
+            if not is_true(node, "Ready"):
+                self.given_up[name] = "it is down"
+            elif _lacks_gpu(waiting[name]) and devices.gpu_resources(node) and not free[name]:
+                self.given_up[name] = _BUSY  # A job took the last one after we had looked.
+        for name, each in waiting.items():
+            trouble = pod_trouble(each) or Pending(f"pod {name_of(each)} is running")
+            if name not in self.given_up and not trouble.hopeless:
+                return trouble
+        return None
+
+
+def _present(pods: list[Obj]) -> list[Obj]:
+    return [each for each in pods if not is_deleted(each)]
+
+
+def _lacks_gpu(found: Obj) -> bool:
+    return "Insufficient nvidia.com/" in condition(found, "PodScheduled").get("message", "")
+
+
+def _setup(site: Site, setup: GpuSetup, node: GpuNode) -> dict[str, str]:
+    """What a result holds for. An empty value is one that is not known now."""
+    driver, installed = setup.driver_version, dig(setup.live_spec, "driver", "version")
+    if driver != installed and not site.settings.disrupt_jobs and driver_users(site, driver):
+        driver = str(installed or "")  # Its change is held back.
+    if setup.from_host("driver", node):
+        driver = node.facts.driver_version if node.facts else ""
+    return {
+        "node": node.obj["metadata"]["uid"],
+        "operator": site.settings.version_of("gpu_operator"),
+        "mode": "cdi" if setup.cdi else "hook",
+        "driver": driver,
+        "loaded": node.labels.get(LOADED_DRIVER, ""),
+    }
+
+
+def _still_holds(then: dict[str, str] | None, now: dict[str, str]) -> bool:
+    return then is not None and all(then[k] == v for k, v in now.items() if v and then.get(k))

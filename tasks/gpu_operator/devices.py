@@ -1,0 +1,95 @@
+"""What nodes and pods say about GPUs. The deploy's check and the test suite both go by this."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+from mlrack.kube.objects import Obj, dig, is_true, name_of
+from mlrack.kube.pods import has_ended
+from mlrack.kube.quantity import parse_quantity
+
+GPU = "nvidia.com/gpu"
+MIG_PREFIX = "nvidia.com/mig-"
+
+Outcome = Literal["passed", "not executed", "failed"]
+
+
+def gpu_resources(node: Obj, field: str = "allocatable") -> dict[str, int]:
+    """Whole, shared and MIG devices that the node has at least one of."""
+    amounts = _gpus_in(dig(node, "status", field, default={}))
+    return {name: amounts[name] for name in sorted(amounts) if amounts[name]}
+
+
+def free_gpus(nodes: Iterable[Obj], pods: Iterable[Obj]) -> dict[str, dict[str, int]]:
+    """Node -> resource -> how many no pod holds. Resources with none left are left out."""
+    free = {name_of(node): Counter(gpu_resources(node)) for node in nodes}
+    for pod in pods:
+        # A pod for which the scheduler is making room has its claim already.
+        node = pod["spec"].get("nodeName") or dig(pod, "status", "nominatedNodeName")
+        if node in free and not has_ended(pod):
+            free[node] -= _held_by(pod["spec"])
+    return {name: dict(left) for name, left in free.items()}
+
+
+def why_closed(node: Obj) -> str:
+    """Why a test pod should not be sent to the node; empty if it may."""
+    if not is_true(node, "Ready"):
+        return "it is down"
+    if dig(node, "spec", "unschedulable"):
+        return "it is cordoned"
+    for taint in dig(node, "spec", "taints", default=[]):
+        if taint["effect"] == "NoExecute":
+            return f"it has the taint {taint['key']}:NoExecute"
+    return ""
+
+
+def pinned_to(pod: Obj) -> str:
+    """The node that a test pod is for; empty where any will do."""
+    required = ("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    terms = dig(pod, "spec", *required, "nodeSelectorTerms")
+    return str(terms[0]["matchFields"][0]["values"][0]) if terms else ""
+
+
+def was_executed(pod: Obj) -> bool:
+    """False where a simulated node ended the pod without running it. It then has no log."""
+    return all(end.get("reason") != "NotExecuted" for end in _endings(pod))
+
+
+def judge(pod: Obj, log: str, expected: str = "Test PASSED") -> tuple[Outcome, str]:
+    """The outcome of a pod that has ended, and the reason in words."""
+    if not was_executed(pod):
+        return "not executed", "scheduled, not executed"
+    endings = _endings(pod)
+    for end in endings:
+        if end.get("exitCode"):
+            return "failed", f"it exited with {end['exitCode']} ({end.get('reason') or 'Error'})"
+    if not endings or dig(pod, "status", "phase") != "Succeeded":
+        said = filter(None, (dig(pod, "status", "reason"), dig(pod, "status", "message")))
+        return "failed", ": ".join(said) or "its container did not run to the end"
+    if expected not in log:
+        return "failed", f"it exited with 0, but its log does not say {expected!r}"
+    return "passed", "passed"
+
+
+def _endings(pod: Obj) -> list[Obj]:
+    statuses = dig(pod, "status", "containerStatuses", default=[])
+    return [end for status in statuses if (end := dig(status, "state", "terminated"))]
+
+
+def _gpus_in(resources: Obj) -> Counter[str]:
+    names = (n for n in resources if n in (GPU, f"{GPU}.shared") or n.startswith(MIG_PREFIX))
+    return Counter({name: int(parse_quantity(resources[name])) for name in names})
+
+
+def _held_by(spec: Obj) -> Counter[str]:
+    """As the scheduler counts: sidecars add up, and other init containers take turns."""
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.get("initContainers") or []:
+        asked = _gpus_in(dig(container, "resources", "limits", default={}))
+        peak |= running + asked
+        if container.get("restartPolicy") == "Always":
+            running += asked
+    for container in spec["containers"]:
+        running += _gpus_in(dig(container, "resources", "limits", default={}))
+    return peak | running

@@ -1,0 +1,260 @@
+"""Preflight for the driver: who provides it, and whether it suits each GPU, kernel and OS."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from mlrack.errors import Problem, caution
+from mlrack.facts import HostFacts
+from mlrack.images.operands import os_tag, system_of
+from mlrack.kube.objects import dig
+from mlrack.site import Site
+
+from . import support
+from .keys import DEPLOY_DRIVER
+from .nodes import GpuNode, names_of
+from .setup import GpuSetup
+from .workarounds import NO_CUDA_TEST, due_workarounds, failing_validations
+
+_HOST_DRIVER = "Install the driver on the host from your distribution's packages"
+
+
+def check_drivers(site: Site, setup: GpuSetup) -> Iterator[Problem]:
+    nodes = [node for node in setup.nodes if not node.facts or node.facts.gpus != ()]
+    built_for = [node for node in nodes if setup.installs_driver_on(node)]
+    for node in nodes:
+        if node.facts:
+            yield from _provider(setup, node, node.facts)
+        yield from _cards(site, setup, node)
+    for node in built_for:
+        yield from _image(setup, node)
+        if node.facts:
+            yield from _signature(setup, node, node.facts)
+    if built_for:
+        yield from _version(setup)
+        yield from _one_system(setup, nodes, built_for)
+    yield from _cuda(setup)
+
+
+def _provider(setup: GpuSetup, node: GpuNode, facts: HostFacts) -> Iterator[Problem]:
+    if setup.from_host("driver", node):
+        if facts.driver in ("none", "operator"):
+            yield Problem(
+                node.name,
+                "The settings rely on the host's NVIDIA driver, and it has none.",
+                'Install one on the host, or set gpu_driver = "auto".',
+            )
+        elif facts.driver == "host":
+            yield from _host_driver(setup, node.name, facts)
+        return
+    said = node.labels.get(DEPLOY_DRIVER)
+    ours = DEPLOY_DRIVER in node.noted("labels")
+    theirs = said == "pre-installed" or (said == "false" and not ours)
+    if facts.driver == "host":
+        yield Problem(
+            node.name,
+            "The settings ask for the operator's driver, but the host has its own.",
+            'Remove the host\'s driver and reboot, or set gpu_driver = "auto".',
+        )
+    elif theirs and facts.driver == "none":
+        yield Problem(
+            node.name,
+            f"Its label {DEPLOY_DRIVER}={said} keeps the operator's driver off, "
+            "but the host has no driver either.",
+            f"Run `kubectl label node {node.name} {DEPLOY_DRIVER}-`, or install one on the host.",
+        )
+
+
+def _host_driver(setup: GpuSetup, name: str, facts: HostFacts) -> Iterator[Problem]:
+    """The operator's pods wait, without end, until the host's nvidia-smi works."""
+    # With nouveau in its place, the reboot that is due has a row of its own.
+    if not facts.driver_version and not facts.nouveau_loaded:
+        yield caution(
+            name,
+            "Its own NVIDIA driver is installed but not loaded.",
+            "Run `modprobe nvidia` there. If that fails, reinstall the driver or remove it.",
+        )
+    if facts.nvidia_smi not in (sought := setup.line.nvidia_smi):
+        yield caution(
+            name,
+            f"It has its own driver but no {sought[0]}, by which the operator finds one.",
+            f"Link {facts.nvidia_smi} there."
+            if facts.nvidia_smi
+            else "Install the driver's utilities on the host.",
+        )
+
+
+def _cards(site: Site, setup: GpuSetup, node: GpuNode) -> Iterator[Problem]:
+    cards = support.cards_of(node)
+    unfit = {card: found for card in cards if (found := _unfit(setup, node, card))}
+    for card, (reason, remedy) in unfit.items():
+        cause = f"Its GPU {card.name} is {card.generation.name}, which {reason}."
+        # An old card for the console does not keep the others from working.
+        yield Problem(node.name, cause, remedy, warning=len(unfit) < len(cards))
+    settings, branch = site.settings, support.branch_of(setup.driver_on(node))
+    if unfit or not settings.gpu_check or "gpu_check_image" in settings.model_fields_set:
+        return
+    reasons = (support.why_no_cuda(support.CHECK_CUDA, card, branch) for card in cards)
+    if reason := next(filter(None, reasons), ""):
+        yield Problem(
+            node.name,
+            f"The GPU check would fail there: {reason}.",
+            "Name a sample for an older CUDA in gpu_check_image, or set gpu_check = False.",
+        )
+
+
+def _unfit(setup: GpuSetup, node: GpuNode, card: support.Card) -> tuple[str, str] | None:
+    """Why the node's driver does not drive the card, and the remedy."""
+    generation, version = card.generation, setup.driver_on(node)
+    first, last = generation.branches
+    ours = setup.installs_driver_on(node)
+    if (branch := support.branch_of(version)) and not first <= branch <= last:
+        wanted = f"a {last} release" if branch > last else f"release {first} or later"
+        wanted += f', such as "{generation.advised_driver}"'
+        return f"driver {version} does not support", (
+            f"Set gpu_driver_version to {wanted}, or install such a driver on the host."
+            if ours
+            else f"Replace the host's driver by {wanted}."
+        )
+    chosen = setup.patched_driver.get("kernelModuleType") or "auto"
+    if ours and generation.module and chosen not in ("auto", generation.module):
+        return (
+            f"the {chosen} kernel modules do not support",
+            "Remove `driver.kernelModuleType` from gpu_operator_values.",
+        )
+    needed = {other.generation.module for other in support.cards_of(node)}
+    if generation.module == "proprietary" and "open" in needed:
+        return (
+            "needs the proprietary kernel modules, and a newer GPU there needs the open ones",
+            "Move one of them to another host.",
+        )
+    return None
+
+
+def _tag(setup: GpuSetup, node: GpuNode) -> str:
+    """The end of the tag of the driver image that suits the node; empty where it is not known."""
+    return _tag_for(node, setup.operator_version)
+
+
+def _tag_for(node: GpuNode, operator_version: str) -> str:
+    found = node.facts.distribution if node.facts else None
+    system = (found.id, found.version) if found and found.id else system_of(node.obj)
+    return os_tag(*system, operator_version) if system else ""
+
+
+def _kernel(node: GpuNode) -> str:
+    said = dig(node.obj, "status", "nodeInfo", "kernelVersion", default="")
+    return str((node.facts and node.facts.kernel) or said)
+
+
+def _has_precompiled(setup: GpuSetup, node: GpuNode) -> bool:
+    """True also where the OS or the kernel is not known."""
+    tag, series = _tag(setup, node), ".".join(_kernel(node).split(".")[:2])
+    known = support.PRECOMPILED.get(tag, ())
+    return not tag or series in known or (bool(known) and not series)
+
+
+def _may_do_without(node: GpuNode) -> bool:
+    """A driver that is loaded came from somewhere, and an unread host may have one of its own."""
+    return not node.facts or node.facts.driver == "operator"
+
+
+def _image(setup: GpuSetup, node: GpuNode) -> Iterator[Problem]:
+    tag, kernel = _tag(setup, node), _kernel(node)
+    if setup.own_driver_image or not tag:
+        return
+    own_image = "name an image of your own in `driver.repository` of gpu_operator_values"
+    if not support.DRIVER_IMAGES.fullmatch(tag):
+        newest = _tag_for(node, "")
+        later = 'set stack_release = "2026.08", ' if support.DRIVER_IMAGES.fullmatch(newest) else ""
+        yield Problem(
+            node.name,
+            f"NVIDIA has no driver image for {tag}, which GPU Operator {setup.operator_version} "
+            f"would ask for. It builds them for {support.DRIVER_SYSTEMS}.",
+            f"{_HOST_DRIVER}, {later}or {own_image}.",
+            warning=_may_do_without(node),
+        )
+    elif setup.precompiled and not _has_precompiled(setup, node):
+        covered = "; ".join(f"{os} with {' or '.join(k)}" for os, k in support.PRECOMPILED.items())
+        yield Problem(
+            node.name,
+            f"NVIDIA has no precompiled driver for {tag} with kernel {kernel or 'any'}. "
+            f"It has them for {covered}.",
+            f"{_HOST_DRIVER}, remove `driver.usePrecompiled`, or {own_image}.",
+            warning=_may_do_without(node),
+        )
+    elif setup.precompiled and kernel and not kernel.endswith(support.PRECOMPILED_FLAVOURS):
+        yield caution(
+            node.name,
+            f"NVIDIA lists no precompiled driver for the flavour of kernel {kernel}.",
+            f"Boot one of these: {', '.join(support.PRECOMPILED_FLAVOURS)}.",
+        )
+
+
+def _signature(setup: GpuSetup, node: GpuNode, facts: HostFacts) -> Iterator[Problem]:
+    # A driver that the operator has loaded already proves that the kernel takes it.
+    if facts.driver == "operator" or setup.precompiled:
+        return
+    signed = "set `driver.usePrecompiled` in gpu_operator_values, "
+    remedy = (
+        "Install your distribution's signed driver on the host, "
+        f"{signed if _has_precompiled(setup, node) else ''}or turn Secure Boot off."
+    )
+    if facts.secure_boot or facts.signed_modules_only:
+        what = "Secure Boot is on" if facts.secure_boot else "Its kernel is locked down"
+        cause = f"{what}, so it will refuse the unsigned driver that the operator builds."
+        yield Problem(node.name, cause, remedy)
+    elif facts.secure_boot is None:
+        cause = "Cannot tell whether Secure Boot is on. If it is, the operator's driver won't load."
+        yield caution(node.name, cause, remedy)
+
+
+def _version(setup: GpuSetup) -> Iterator[Problem]:
+    version = setup.driver_version
+    named_by_branch = setup.precompiled or setup.own_driver_image
+    if support.branch_of(version) and version.count(".") < 2 and not named_by_branch:
+        yield Problem(
+            "gpu_driver_version",
+            f"{version} is not a whole driver version, and NVIDIA's images are named by one.",
+            f'Write all of it, such as "{support.GENERATIONS[-1].advised_driver}".',
+        )
+
+
+def _one_system(
+    setup: GpuSetup, nodes: list[GpuNode], built_for: list[GpuNode]
+) -> Iterator[Problem]:
+    """The operator takes the OS of any one GPU node, with a driver of its own or not, for all."""
+    per_system = setup.patched_driver.get("useNvidiaDriverCRD")
+    by_tag = defaultdict(list)
+    for node in nodes:
+        by_tag[_tag(setup, node)].append(node)
+    by_tag.pop("", None)
+    if len(by_tag) > 1 and not per_system and "sha256:" not in setup.driver_version:
+        systems = "; ".join(f"{tag} on {names_of(found)}" for tag, found in by_tag.items())
+        yield Problem(
+            "GPU nodes",
+            f"They run different systems ({systems}), and the operator picks one driver image "
+            "for all by whichever GPU node it sees first.",
+            f"Bring all to one system. Or install the driver on the hosts: {names_of(built_for)}.",
+            warning=all(map(_may_do_without, built_for)),
+        )
+
+
+def _cuda(setup: GpuSetup) -> Iterator[Problem]:
+    """What does not run on the older cards, though the platform does."""
+    if NO_CUDA_TEST in due_workarounds(setup):
+        for name, reason in failing_validations(setup):
+            yield caution(
+                name,
+                f"The operator's own CUDA test would fail there: {reason}. It is turned off "
+                "(WITH_WORKLOAD=false), and mlrack's GPU check stays.",
+                "Nothing is needed. To silence this, set that variable in `validator.cuda.env`.",
+            )
+    old = [node for node in setup.nodes if support.torch_cuda([node]) == "12.6"]
+    if old:
+        yield caution(
+            names_of(old),
+            "PyTorch for CUDA 12.8 and later has no code for GPUs before Turing. Trainer's "
+            "runtimes and the example jobs use such images.",
+            "In jobs for these nodes, name an image for CUDA 12.6, such as "
+            "docker.io/pytorch/pytorch:2.7.1-cuda12.6-cudnn9-runtime.",
+        )

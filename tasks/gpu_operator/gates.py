@@ -1,0 +1,189 @@
+"""When the GPUs are there. The operator calls itself ready on a cluster without a single one."""
+
+from collections.abc import Iterator
+
+from mlrack.errors import some
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, condition, dig, is_true, labels, name_of, owners
+from mlrack.kube.wait import Fault, Gate, Pending
+from mlrack.site import Site
+
+from .devices import GPU, MIG_PREFIX, gpu_resources
+from .faults import OperatorFaults, reconcile_error
+from .keys import MIG_CONFIG, MIG_OFF, MIG_STATE, PLUGIN_CONFIG, VENDOR_LABELS
+from .nodes import GpuNode, all_nodes, excuses, gpu_nodes, is_surveyed
+from .setup import POLICY_API, GpuSetup, env_of
+from .sharing import CONFIG_PREFIX, mig_resource, replicas_of
+from .upgrades import stopped_upgrade, upgrade_step
+from .workarounds import due_workarounds
+
+NO_GPU = "No node of this cluster has an NVIDIA GPU."
+NO_GPU_REMEDY = "Add a GPU node, or set gpu_operator_enabled = False."
+#: A digest of the policy, as a variable of the validator. Where that has it, the operator has
+#: acted on this very policy. The validator is the one operand that a restart costs nothing.
+STAMP = "MLRACK_POLICY"
+_NOT_READY = "node.kubernetes.io/not-ready"
+_CHART = "helm.sh/chart"
+_DEPLOY_PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
+
+
+class GpusReady(Gate):
+    """The operator has acted on the policy, and each node offers what the settings imply."""
+
+    def __init__(self, site: Site, policy_name: str) -> None:
+        self.subject = f"ClusterPolicy/{policy_name}"
+        self._site = site
+        self._policy_name = policy_name
+        self._recovering: set[str] = set()
+        self._adjusted = False
+
+    def check(self, client: Client) -> Pending | None:
+        policy = client.get(POLICY_API, "ClusterPolicy", self._policy_name)
+        if policy is None:
+            return Pending("it does not exist yet")
+        if dig(policy, "status", "state") == "ignored":
+            return Pending("the operator follows another ClusterPolicy; delete that one", True)
+        objects = client.list("v1", "Node")
+        nodes = gpu_nodes(self._site, objects)
+        faults = OperatorFaults(client, policy, self._recovering)
+        if not nodes:
+            if reconcile_error(policy):
+                return _summary({}, faults.find([]))
+            return _without_gpu_nodes(all_nodes(self._site, objects))
+        if not self._adjusted and not all(node.facts for node in nodes):
+            # Without the hosts' facts, only the operator's own labels tell which GPUs there are.
+            for variable in due_workarounds(GpuSetup(self._site, objects)):
+                if variable.given_in(policy["spec"]) is None:
+                    self._adjusted = True
+                    return Pending(f"its GPUs need {variable.name}={variable.value}", outdated=True)
+        excused = excuses(nodes, policy["spec"])
+        if len(excused) == len(nodes) and not any(gpu_resources(n.obj, "capacity") for n in nodes):
+            reasons = "; ".join(f"{name}: {excuse}" for name, excuse in list(excused.items())[:3])
+            return Pending(f"no node can offer a GPU: {reasons}", all(node.up for node in nodes))
+        awaited = [node for node in nodes if node.name not in excused]
+        short = {n.name: found for n in awaited if (found := _shortfall(n, policy["spec"]))}
+        done = f" ({len(awaited) - len(short)} of {len(awaited)} nodes done)" if short else ""
+        self.subject = f"ClusterPolicy/{self._policy_name}{done}"
+        unready = _unready(policy, lenient=bool(excused))
+        if short or unready:
+            return _summary(short, faults.find(awaited), "" if short else unready)
+        for daemon_set in faults.daemon_sets:
+            if _lags(daemon_set, policy["spec"], lenient=bool(excused)):
+                updating = f"DaemonSet {name_of(daemon_set)} is being updated"
+                return _summary({}, faults.find(awaited), updating)
+        for name, excuse in excused.items():
+            self._site.warn(f"Not waiting for the GPUs of {name}: {excuse}.")
+        return None
+
+
+def _without_gpu_nodes(nodes: list[GpuNode]) -> Pending:
+    if unseen := [node.name for node in nodes if node.up and not is_surveyed(node)]:
+        return Pending(f"no GPU found yet; Node Feature Discovery has not labelled {some(unseen)}")
+    return Pending(f"{NO_GPU} {NO_GPU_REMEDY}", hopeless=True)
+
+
+def _summary(short: dict[str, Pending], faults: list[Fault], general: str = "") -> Pending:
+    worst_first = sorted(short.items(), key=lambda item: not item[1].hopeless)
+    parts = [f"{name} {pending.reason}" for name, pending in worst_first[:3]]
+    if len(short) > 3:
+        parts.append(f"and {len(short) - 3} more nodes")
+    hopeless = any(pending.hopeless for pending in short.values())
+    causes = [fault.reason for fault in faults[:1] if fault.reason not in parts]
+    return Pending("; ".join(filter(None, (*causes, general, *parts))), hopeless, faults=faults)
+
+
+def _unready(policy: Obj, *, lenient: bool) -> str:
+    ready, error = condition(policy, "Ready"), condition(policy, "Error")
+    if ready.get("status") == "True":
+        reason = ready.get("reason")
+        return "" if reason == "Reconciled" else f"the operator says {reason}"
+    # The operator counts the pods of a node that is down, and would never be ready.
+    if lenient and error.get("reason") == "OperandNotReady":
+        return ""
+    if reconcile_error(policy):
+        return "the operator cannot act on it"  # The fault has its words.
+    return str(error.get("message") or "the operator has not reconciled it yet")
+
+
+def _shortfall(node: GpuNode, spec: Obj) -> Pending | None:
+    taints = {taint["key"] for taint in dig(node.obj, "spec", "taints", default=[])}
+    if not is_true(node.obj, "Ready") or _NOT_READY in taints:
+        return Pending("is not Ready, as while its container runtime restarts")
+    layout, state = node.labels.get(MIG_CONFIG, MIG_OFF), node.labels.get(MIG_STATE)
+    if state == "failed" and layout != MIG_OFF:
+        return Pending(
+            f"could not take the MIG layout {layout}: see the log of its nvidia-mig-manager pod, "
+            "and check that the layout suits the GPU and that no job is using it",
+            hopeless=MIG_CONFIG in node.noted("labels"),
+        )
+    if state != "success" and (state or layout != MIG_OFF):
+        return Pending(f"is taking the MIG layout {layout} ({state or 'not begun'})")
+    if stopped := stopped_upgrade(node.obj, spec):
+        return Pending(stopped.state)
+    if step := upgrade_step(node.obj, spec):
+        return Pending(f"is changing its driver ({step})")
+    capacity, allocatable = gpu_resources(node.obj, "capacity"), gpu_resources(node.obj)
+    if not allocatable:
+        if is_surveyed(node) and not any(key in node.labels for key in VENDOR_LABELS):
+            return Pending(f"lacks the label {VENDOR_LABELS[0]}, by which the operator finds GPUs")
+        return Pending(f"has no allocatable {GPU} yet")
+    # The kubelet keeps a withdrawn resource in the capacity for five minutes.
+    if stale := capacity.keys() - allocatable.keys():
+        return Pending(f"still lists {', '.join(sorted(stale))}, which it no longer offers")
+    return next(map(Pending, _mismatches(node, spec, capacity, layout)), None)
+
+
+def _mismatches(node: GpuNode, spec: Obj, capacity: dict[str, int], layout: str) -> Iterator[str]:
+    config = dig(spec, "devicePlugin", "config", "name")
+    if config and not config.startswith(CONFIG_PREFIX):
+        return  # The user's own config, which may offer any number under any name.
+    if dig(spec, "devicePlugin", "enabled") is False or node.labels.get(_DEPLOY_PLUGIN) == "false":
+        return  # Likewise the user's own plugin.
+    by_profile = any(name.startswith(MIG_PREFIX) for name in capacity)
+    mixed = dig(spec, "mig", "strategy") == "mixed"
+    if MIG_CONFIG in node.labels and by_profile and not (mixed and layout != MIG_OFF):
+        yield "still offers MIG devices by profile"
+    if mixed and (wanted := mig_resource(layout)) and wanted not in capacity:
+        yield f"offers no {wanted} yet"
+    replicas = replicas_of(node.labels.get(PLUGIN_CONFIG, "")) if config else 1
+    for name, offered in capacity.items():
+        counts = {int(text)} if (text := node.labels.get(f"{name}.count", "")).isdigit() else set()
+        if layout == MIG_OFF and node.facts and node.facts.gpus:
+            counts.add(len(node.facts.gpus))
+        elif layout == MIG_OFF and "nvidia.com/gpu.replicas" in node.labels and counts:
+            # On a node with unlike GPUs the label counts one model only.
+            settled = node.labels["nvidia.com/gpu.replicas"] == str(replicas)
+            if settled and offered % replicas == 0 and offered >= min(counts) * replicas:
+                counts.add(offered // replicas)
+        if offered % replicas or (counts and offered // replicas not in counts):
+            expected = min(counts) * replicas if counts else f"a multiple of {replicas}"
+            yield f"offers {offered} {name}, and should offer {expected}"
+
+
+def _lags(daemon_set: Obj, spec: Obj, *, lenient: bool) -> bool:
+    """The policy's status has no generation, so its Ready may be that of an earlier spec."""
+    if not any(owner["kind"] == "ClusterPolicy" for owner in owners(daemon_set)):
+        return False
+    name, template = name_of(daemon_set), daemon_set["spec"]["template"]
+    charts = {labels(template).get(_CHART), dig(spec, "daemonsets", "labels", _CHART)}
+    if len(charts - {None}) > 1:
+        return True
+    if name.startswith("nvidia-driver-daemonset") and dig(spec, "driver", "version"):
+        images = [container["image"] for container in template["spec"]["containers"]]
+        if not any(str(spec["driver"]["version"]) in image for image in images):
+            return True
+    if name == "nvidia-operator-validator" and (stamp := env_of(spec, "validator").get(STAMP)):
+        variables = template["spec"]["containers"][0].get("env") or []
+        if {"name": STAMP, "value": stamp} not in variables:
+            return True
+    if name == "nvidia-device-plugin-daemonset":
+        volumes = template["spec"].get("volumes") or []
+        mounted = {dig(volume, "configMap", "name", default="") for volume in volumes}
+        wanted = {dig(spec, "devicePlugin", "config", "name", default="")}
+        if any(found.startswith(CONFIG_PREFIX) for found in mounted ^ wanted):
+            return True
+    status = daemon_set.get("status") or {}
+    if status.get("observedGeneration", 0) < daemon_set["metadata"]["generation"]:
+        return True
+    done = min(status.get("updatedNumberScheduled", 0), status.get("numberAvailable", 0))
+    return bool(done < status["desiredNumberScheduled"]) and not lenient

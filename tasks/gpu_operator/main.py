@@ -1,0 +1,83 @@
+"""NVIDIA's GPU Operator. The settings adjust its rendered objects, so they work from a mirror."""
+
+from copy import deepcopy
+
+from mlrack import preflight
+from mlrack.component import ComponentLocation
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.objects import Obj, Ref, dig, digest, ensure, name_of, select
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.preflight.neighbours import use_theirs, without_theirs
+from mlrack.site import Site
+
+from . import nfd
+from .gates import STAMP, GpusReady
+from .labels import NodeLabels, lost_layouts
+from .lifecycle import GpuRules
+from .nodes import NAMESPACE
+from .preflight import gpu_problems
+from .setup import OPT_OUT, GpuSetup, env_of, rendered_policy
+from .sharing import UNSHARED, mig_strategy, plugin_config
+from .work import held_layouts
+from .workarounds import add_workarounds
+
+_LOCATION = ComponentLocation(NAMESPACE, ("gpu-operator",), ("ClusterPolicy",))
+
+
+@component(
+    "gpu_operator", "GPU Operator", sources=("gpu-operator",), rules=GpuRules(), location=_LOCATION
+)
+def install(site: Site) -> None:
+    preflight.check(gpu_problems, site)
+    preflight.check(lost_layouts, site)
+    operator, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    kubernetes.apply("operator", operator)
+    kubernetes.wait("it serves", READY)
+
+    # Before the policy, or the operator's driver and toolkit would start where they must not.
+    kubernetes.run(NodeLabels(site))
+    kubernetes.apply("policy", lambda: _for_these_nodes(site, resources))
+    if name := dig(rendered_policy(site), "metadata", "name"):
+        kubernetes.wait("the GPUs are there", lambda: [GpusReady(site, name)])
+
+
+def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
+    objects = without_theirs(site, objects)
+    if worker := nfd.foreign_worker(site):
+        use_theirs("Node Feature Discovery", Ref.of(worker))
+        objects = [obj for obj in objects if not nfd.is_bundled(obj)]
+    theirs = select(objects, "Namespace", NAMESPACE)
+    return [
+        *site.render("gpu_operator/namespace.yaml.j2", namespace=NAMESPACE),
+        *(obj for obj in objects if obj not in theirs),
+    ]
+
+
+def _for_these_nodes(site: Site, resources: list[Obj]) -> list[Obj]:
+    resources, config = deepcopy(resources), plugin_config(site, held_layouts(site))
+    for policy in select(resources, "ClusterPolicy"):
+        _adjust(site, ensure(policy, "spec"), config)
+    return [*filter(None, [config]), *resources]
+
+
+def _adjust(site: Site, spec: Obj, config: Obj | None) -> None:
+    setup = GpuSetup(site)
+    # Always spelled out, since the operator's own default changed between its releases.
+    ensure(spec, "cdi")["enabled"] = setup.cdi
+    for part in OPT_OUT:
+        ensure(spec, part)["enabled"] = setup.enabled(part)
+    if site.settings.gpu_driver_version or setup.precompiled:
+        spec["driver"]["version"] = setup.driver_version
+    add_workarounds(setup, spec)
+    ensure(spec, "mig")["strategy"] = mig_strategy(site)
+    if config:
+        name = name_of(config)
+        ensure(spec, "devicePlugin")["config"] = {"name": name, "default": UNSHARED}
+    theirs = env_of(spec, "toolkit")
+    if ours := sorted(item for item in setup.toolkit_env().items() if item[0] not in theirs):
+        added = [{"name": name, "value": value} for name, value in ours]
+        spec["toolkit"]["env"] = [*(spec["toolkit"].get("env") or []), *added]
+    stamp = {"name": STAMP, "value": digest(spec)[:16]}
+    validator = ensure(spec, "validator")
+    validator["env"] = [*(validator.get("env") or []), stamp]

@@ -1,0 +1,78 @@
+"""Sharing a cluster with NVIDIA's software where it was installed without the operator."""
+
+import json
+from functools import partial
+
+from mlrack.component import Neighbour
+from mlrack.errors import Problem
+from mlrack.kube.objects import Obj, Ref, dig, select
+from mlrack.lifecycle.programs import container_running
+from mlrack.preflight.neighbours import harmless
+from mlrack.site import Site
+
+from .nodes import all_nodes, gpu_nodes, names_of
+
+_DISCOVERY = ("*gpu-feature-discovery",)
+_PLUGINS = (
+    "*nvidia*device-plugin",
+    "*k8s-device-plugin",
+    "*vgpu-device-plugin",
+    "*gpushare-device-plugin*",
+)
+
+
+def _judge(part: str, title: str, site: Site, workload: Obj, ours: list[Obj]) -> Problem | None:
+    """`part` is the key of the operator's own in the policy."""
+    ref, label = Ref.of(workload), f"nvidia.com/gpu.deploy.{title.replace(' ', '-').lower()}"
+    is_plugin = part == "devicePlugin"
+    if is_plugin and not _offers_nvidia_gpus(workload):
+        return None
+    policy = next(iter(select(ours, "ClusterPolicy")), None)
+    if policy is None or dig(policy, "spec", part, "enabled") is False:
+        if is_plugin and any(entry.time_slicing > 1 for entry in site.settings.gpu_sharing):
+            cause = f"Only the operator's device plugin follows time_slicing, and {ref} runs."
+            return Problem("gpu_sharing", cause, "Set it in that plugin's own configuration.")
+        return None
+    selector = dig(workload, "spec", "template", "spec", "nodeSelector", default={})
+    nodes = [
+        node
+        for node in gpu_nodes(site) or all_nodes(site)
+        # Labels that the operator and feature discovery give may be yet to come.
+        if all(node.labels.get(k, v if _is_given(k) else None) == v for k, v in selector.items())
+        and node.labels.get(label) != "false"
+    ]
+    if not nodes:
+        return None
+    patch = {"kind": "ClusterPolicy", "metadata": {"name": Ref.of(policy).name}}
+    text = json.dumps({**patch, "spec": {part: {"enabled": False}}}).replace("false", "False")
+    return Problem(
+        "gpu_operator",
+        f"{ref} is a {title}, and the operator would start a second on {names_of(nodes)}.",
+        f"To keep it, add {text} to gpu_operator_patches, or label its nodes {label}=false. "
+        f'Or remove it. If it is no such thing, add "{ref}" to harmless_workloads.',
+        warning=not is_plugin,
+    )
+
+
+def _is_given(label: str) -> bool:
+    return label.startswith(("nvidia.com/", "feature.node.kubernetes.io/"))
+
+
+def _offers_nvidia_gpus(workload: Obj) -> bool:
+    """The plugin's image holds other programs too."""
+    command = " ".join(container_running(workload, _PLUGINS).get("command") or [])
+    return "feature-discovery" not in command and "mps-control-daemon" not in command
+
+
+NEIGHBOURS = (
+    Neighbour("GPU Operator", ("gpu-operator",), ("update clusterpolicies/status.nvidia.com",)),
+    Neighbour("device plugin", _PLUGINS, judge=partial(_judge, "devicePlugin", "device plugin")),
+    Neighbour("GFD", _DISCOVERY, judge=partial(_judge, "gfd", "GPU Feature Discovery")),
+    Neighbour("DCGM", ("*dcgm-exporter",), judge=partial(_judge, "dcgmExporter", "DCGM exporter")),
+    Neighbour(
+        "NVIDIA's DRA driver",
+        ("*dra-driver*gpu*",),
+        brings=("*.resource.nvidia.com",),
+        judge=harmless,
+    ),
+)

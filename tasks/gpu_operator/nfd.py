@@ -1,0 +1,42 @@
+"""Node Feature Discovery. The chart brings one, and two of them undo each other's labels."""
+
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, containers, dig, is_deleted, labels, namespace_of
+from mlrack.site import Site
+
+_NFD = "node-feature-discovery"
+_NAME, _INSTANCE = "app.kubernetes.io/name", "app.kubernetes.io/instance"
+
+
+def is_bundled(obj: Obj) -> bool:
+    """Whether a rendered object belongs to the chart's copy."""
+    return labels(obj).get(_NAME) == _NFD or dig(obj, "spec", "group") == "nfd.k8s-sigs.io"
+
+
+def foreign_worker(site: Site) -> Obj | None:
+    """The worker DaemonSet of a copy that is neither ours nor a GPU Operator chart's."""
+    for daemon_set in site.live.list("apps/v1", "DaemonSet"):
+        ours = COMPONENT in labels(daemon_set) or is_deleted(daemon_set)
+        if not ours and _runs_worker(daemon_set) and not _came_with_operator(site, daemon_set):
+            return daemon_set
+    return None
+
+
+def _runs_worker(daemon_set: Obj) -> bool:
+    for container in containers(daemon_set["spec"]["template"]["spec"]):
+        # The command tells the worker from the topology updater, and survives a renamed image.
+        command = " ".join(container.get("command") or [])
+        if "nfd-worker" in command or (not command and _NFD in container.get("image", "")):
+            return True
+    return False
+
+
+def _came_with_operator(site: Site, daemon_set: Obj) -> bool:
+    release = labels(daemon_set).get(_INSTANCE)
+    if not release:
+        return False
+    # A generated release name tells, even once an adoption has replaced the release's operator.
+    return release.startswith("gpu-operator") or any(
+        labels(found).get(_NAME) == "gpu-operator" and labels(found).get(_INSTANCE) == release
+        for found in site.live.list("apps/v1", "Deployment", namespace_of(daemon_set))
+    )

@@ -1,0 +1,178 @@
+"""What would keep the GPU Operator from working, found before anything is written."""
+
+from collections.abc import Iterator
+
+from mlrack.errors import Problem, caution
+from mlrack.kube.objects import Ref, dig
+from mlrack.pins import minor
+from mlrack.site import Site
+
+from .driver_checks import check_drivers
+from .gates import NO_GPU, NO_GPU_REMEDY
+from .keys import DEPLOY_TOOLKIT, VENDOR_LABELS
+from .nfd import foreign_worker
+from .nodes import GpuNode, all_nodes, is_surveyed, names_of
+from .setup import GpuSetup, containerd_paths, env_of, unfit_host_toolkit
+from .sharing import check_sharing
+from .support import CDI_SINCE
+
+_CLASS = "`runtimeClassName: nvidia`"
+_LINK = "link the host's nvidia-cdi-hook into /usr/local/nvidia/toolkit"
+
+
+def gpu_problems(site: Site) -> Iterator[Problem]:
+    setup = GpuSetup(site)
+    yield from _no_gpu_at_all(site, setup)
+    yield from check_sharing(site)
+    yield from _foreign_labels(site, setup)
+    yield from _runtimes(setup)
+    yield from _runtime_class(site, setup)
+    yield from check_drivers(site, setup)
+    for node in setup.nodes:
+        if node.facts and node.facts.gpus == ():
+            if node.machine and "gpu_nodes" in node.machine.groups:
+                yield Problem(
+                    node.name,
+                    "It is in `gpu_nodes`, but no NVIDIA GPU is on its PCI bus.",
+                    "Check the card with `lspci -d 10de:`, or move the host to `workers`.",
+                )
+            continue
+        yield from _toolkit(setup, node)
+
+
+def _no_gpu_at_all(site: Site, setup: GpuSetup) -> Iterator[Problem]:
+    nodes = all_nodes(site)
+    looked_at = [is_surveyed(node) or (node.facts and node.facts.gpus == ()) for node in nodes]
+    if nodes and all(looked_at) and not setup.nodes:
+        yield Problem("GPU Operator", NO_GPU, NO_GPU_REMEDY)
+
+
+def _foreign_labels(site: Site, setup: GpuSetup) -> Iterator[Problem]:
+    if (worker := foreign_worker(site)) is None:
+        return
+    for node in setup.nodes:
+        if is_surveyed(node) and not any(key in node.labels for key in VENDOR_LABELS):
+            yield Problem(
+                node.name,
+                f"The cluster's own Node Feature Discovery ({Ref.of(worker)}) gives it no "
+                f"label {VENDOR_LABELS[0]}, by which the operator finds GPUs.",
+                "In that worker's config, set sources.pci.deviceLabelFields to [vendor] "
+                "or [class, vendor].",
+            )
+
+
+def _toolkit(setup: GpuSetup, node: GpuNode) -> Iterator[Problem]:
+    name, version = node.runtime
+    if setup.cdi and () < minor(version) < CDI_SINCE.get(name, ()):
+        yield Problem(
+            node.name,
+            f"Its {name} {version} is too old for CDI.",
+            f"Upgrade it to {'.'.join(map(str, CDI_SINCE[name]))} or later, "
+            'or set gpu_mode = "hook".',
+        )
+    if node.facts and node.facts.runtime not in (None, name):
+        yield caution(
+            node.name,
+            f"Cannot tell which container runtime its kubelet uses: the node reports {name}, "
+            f"and the host is set up for {node.facts.runtime}.",
+            "Restart its kubelet if it has changed runtimes. Else check its `node_name`.",
+        )
+    if not setup.from_host("toolkit", node):
+        yield from _operators_toolkit(setup, node)
+    if not node.facts or setup.mode("toolkit") != "host":
+        return
+    if node.facts.toolkit != "host":
+        yield Problem(
+            node.name,
+            "The settings rely on the host's NVIDIA container toolkit, and it has none.",
+            'Install nvidia-container-toolkit on the host, or set gpu_toolkit = "auto".',
+        )
+    elif reason := unfit_host_toolkit(node, cdi=setup.cdi):
+        yield Problem(
+            node.name,
+            f"The settings rely on the host's container toolkit, but {reason}.",
+            'Upgrade it and run `nvidia-ctk runtime configure`, or set gpu_toolkit = "auto".',
+            # There a hook of the host's own may do the work, and the facts do not show hooks.
+            warning=name == "cri-o" and not setup.cdi,
+        )
+
+
+def _operators_toolkit(setup: GpuSetup, node: GpuNode) -> Iterator[Problem]:
+    if not (facts := node.facts):
+        return
+    if (containerd := facts.containerd) and containerd.config_version == 1:
+        yield Problem(
+            node.name,
+            f"{containerd.config_path} has no `version` of 2 or later. The operator's toolkit "
+            "then adds no import of its drop-in, and no `nvidia` runtime appears.",
+            "Migrate the file to version 2 or later (`containerd config migrate`), "
+            "and restart containerd.",
+            warning="nvidia" in containerd.runtimes,
+        )
+    kept_off = node.labels.get(DEPLOY_TOOLKIT) == "false"
+    theirs = kept_off and DEPLOY_TOOLKIT not in node.noted("labels")
+    if theirs and setup.cdi and not facts.operator_cdi_hook:
+        yield Problem(
+            node.name,
+            f"Its label {DEPLOY_TOOLKIT}=false keeps the operator's toolkit off, but its device "
+            "plugin will call that toolkit's hook.",
+            f"Run `kubectl label node {node.name} {DEPLOY_TOOLKIT}-`, or there, {_LINK}.",
+        )
+
+
+def _runtimes(setup: GpuSetup) -> Iterator[Problem]:
+    """The operator has one toolkit DaemonSet, with one runtime and one socket for all nodes."""
+    crio, link = _crio_nodes(setup), f", and {_LINK}" if setup.cdi else ""
+    if crio and any(node.runtime[0] == "containerd" for node in setup.nodes):
+        yield caution(
+            names_of(crio),
+            "The GPU nodes mix cri-o and containerd, and the operator's toolkit then "
+            "configures containerd only.",
+            f"Use one runtime. Or install the driver and the toolkit on the cri-o hosts{link}.",
+        )
+    known = [node for node in setup.containerd_nodes() if node.facts and node.facts.containerd]
+    paths = {tuple(containerd_paths(node).items()): node for node in known}
+    if len(paths) > 1 and setup.nodes and "CONTAINERD_SOCKET" not in env_of(setup.spec, "toolkit"):
+        yield Problem(
+            names_of(list(paths.values())),
+            "Their containerd sockets or config files are in different places, "
+            "and the operator's toolkit takes one of each for all nodes.",
+            f"Make them alike. Or install the driver and the toolkit on the odd hosts{link}.",
+        )
+    strategy = env_of(setup.spec, "devicePlugin").get("DEVICE_LIST_STRATEGY", "cdi")
+    if setup.cdi and "cdi" not in strategy:
+        yield caution(
+            "gpu_operator_values",
+            f"DEVICE_LIST_STRATEGY={strategy} bypasses CDI, so pods may start without their GPU.",
+            'Remove that variable, or set gpu_mode = "hook".',
+        )
+
+
+def _runtime_class(site: Site, setup: GpuSetup) -> Iterator[Problem]:
+    drop = "or leave that line out of your jobs: they get their GPUs without it."
+    if setup.cdi and dig(setup.spec, "cdi", "nriPluginEnabled"):
+        cause = f"With `cdi.nriPluginEnabled` there is no RuntimeClass, so {_CLASS} will fail."
+        yield caution("gpu_operator_values", cause, f"Turn it off, {drop}")
+    elif (name := dig(setup.spec, "operator", "runtimeClass", default="nvidia")) != "nvidia":
+        cause = f"`operator.runtimeClass` is {name}, so {_CLASS} will fail."
+        yield caution("gpu_operator_values", cause, f"Remove it, {drop}")
+    elif (found := site.live.get("node.k8s.io/v1", "RuntimeClass", name)) and (
+        found["handler"] != name
+    ):
+        yield Problem(
+            "RuntimeClass/nvidia",
+            f"It names the handler {found['handler']}, which cannot be changed, "
+            "and the operator's pods need `nvidia`.",
+            "Run `kubectl delete runtimeclass nvidia`. The operator makes its own.",
+        )
+    configs = ((node, node.facts and node.facts.crio) for node in _crio_nodes(setup))
+    bare = [node for node, crio in configs if not (crio and "nvidia" in crio.runtimes)]
+    if bare and not setup.cdi:
+        cause = f"In hook mode cri-o gets no `nvidia` runtime, so {_CLASS} will fail there."
+        yield caution(names_of(bare), cause, f'Set gpu_mode = "cdi", {drop}')
+
+
+def _crio_nodes(setup: GpuSetup) -> list[GpuNode]:
+    """Those that rely on the operator's toolkit."""
+    crio = [node for node in setup.nodes if node.runtime[0] == "cri-o"]
+    return [node for node in crio if not setup.from_host("toolkit", node)]

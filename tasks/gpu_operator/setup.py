@@ -1,0 +1,254 @@
+"""Who provides the driver and the toolkit on each node, and how the toolkit is set up.
+
+Where a host's facts are missing, the live cluster's earlier answer stands, so that a host which
+is unreachable for one run changes nothing for the others.
+"""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from mlrack.errors import MlrackError
+from mlrack.facts import Containerd
+from mlrack.kube.objects import Obj, dig, select
+from mlrack.pins import minor
+from mlrack.site import Site
+from mlrack.sources.request import read_values
+from mlrack.stack.patches import apply_patches
+
+from .keys import DEPLOY_DRIVER, DEPLOY_TOOLKIT, LOADED_DRIVER
+from .nodes import GpuNode, all_nodes, gpu_nodes
+from .support import CDI_SINCE, operator_line
+
+Software = Literal["driver", "toolkit"]
+
+POLICY_API = "nvidia.com/v1"
+#: The node label that keeps the operator's own off a node.
+OPT_OUT: dict[Software, str] = {"driver": DEPLOY_DRIVER, "toolkit": DEPLOY_TOOLKIT}
+
+_SOCKET, _CONFIG, _SOURCE = "CONTAINERD_SOCKET", "CONTAINERD_CONFIG", "RUNTIME_CONFIG_SOURCE"
+_RANCHER_SOCKET = "/run/k3s/containerd/containerd.sock"
+_MICROK8S = "/var/snap/microk8s"
+#: What the toolkit needs to be told of a distribution's own containerd. The last two make their
+#: configuration anew at each start, from the files that are named here.
+_BUNDLED = {
+    "k3s": {
+        _SOCKET: _RANCHER_SOCKET,
+        _CONFIG: "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
+    },
+    # It finds the toolkit's runtime by itself, when the toolkit restarts it.
+    "rke2": {_SOCKET: _RANCHER_SOCKET},
+    "k0s": {_SOCKET: "/run/k0s/containerd.sock", _CONFIG: "/etc/k0s/containerd.d/nvidia.toml"},
+    "microk8s": {
+        _SOCKET: f"{_MICROK8S}/common/run/containerd.sock",
+        _CONFIG: f"{_MICROK8S}/current/args/containerd-template.toml",
+        _SOURCE: f"file={_MICROK8S}/current/args/containerd.toml",
+    },
+}
+
+_rendered: WeakKeyDictionary[Site, Obj] = WeakKeyDictionary()
+
+
+def rendered_policy(site: Site) -> Obj:
+    """The ClusterPolicy as the chart and the user's values make it. Empty if there is none."""
+    from .main import install
+
+    if site not in _rendered:
+        _rendered[site] = next(iter(select(site.upstream(install), "ClusterPolicy")), {})
+    return _rendered[site]
+
+
+def followed(policies: list[Obj]) -> Obj:
+    """The ClusterPolicy that the operator follows; empty where there is none."""
+    return next((found for found in policies if dig(found, "status", "state") != "ignored"), {})
+
+
+def live_policy(site: Site) -> Obj:
+    return followed(site.live.list(POLICY_API, "ClusterPolicy"))
+
+
+def chart_value(site: Site, *keys: str) -> Any:
+    """What the user set under these keys in `gpu_operator_values`, or None."""
+    return dig(read_values(site.settings.gpu_operator_values), *keys)
+
+
+def env_of(spec: Obj, part: str) -> dict[str, str]:
+    return {entry["name"]: entry.get("value", "") for entry in dig(spec, part, "env", default=[])}
+
+
+class GpuSetup:
+    """The decisions for the cluster as it is now. Make a new one after a write."""
+
+    def __init__(self, site: Site, nodes: list[Obj] | None = None) -> None:
+        self._site = site
+        self.spec: Obj = rendered_policy(site).get("spec") or {}
+        self.nodes = gpu_nodes(site, nodes)
+        self.operator_version = site.settings.version_of("gpu_operator")
+        self.line = operator_line(self.operator_version)
+
+    @property
+    def cdi(self) -> bool:
+        mode = self._site.settings.gpu_mode
+        return bool(dig(self.spec, "cdi", "enabled")) if mode == "auto" else mode == "cdi"
+
+    @property
+    def driver_version(self) -> str:
+        """Of the operator's driver, as its image is named."""
+        patched = self.patched_driver.get("version")
+        if patched != dig(self.spec, "driver", "version"):
+            return str(patched)
+        version = self._site.settings.gpu_driver_version or str(patched or "")
+        by_branch = self.precompiled and not self.own_driver_image
+        return version.partition(".")[0] if by_branch else version
+
+    @property
+    def precompiled(self) -> bool:
+        return bool(self.patched_driver.get("usePrecompiled"))
+
+    @cached_property
+    def own_driver_image(self) -> bool:
+        """Whether the user names the driver's image, which may then be built for anything."""
+        return "sha256:" in str(self.patched_driver.get("version")) or any(
+            chart_value(self._site, "driver", key)
+            or self.patched_driver.get(key) != dig(self.spec, "driver", key)
+            for key in ("repository", "image")
+        )
+
+    def driver_on(self, node: GpuNode) -> str:
+        """The version that the node has or is to get; empty where that is not known."""
+        if self.installs_driver_on(node):
+            return self.driver_version
+        return (node.facts and node.facts.driver_version) or node.labels.get(LOADED_DRIVER, "")
+
+    def installs_driver_on(self, node: GpuNode) -> bool:
+        # The operator leaves a node alone on which it has found a driver.
+        found = node.facts.driver == "host" if node.facts else _has_opted_out(node)
+        return not found and not self.from_host("driver", node)
+
+    def mode(self, part: Software) -> str:
+        """The setting or, while that is `auto`, what `gpu_operator_values` asks for."""
+        mode: str = getattr(self._site.settings, f"gpu_{part}")
+        if mode != "auto":
+            return mode
+        if dig(self.spec, part, "enabled") is False:
+            return "host"
+        return "operator" if chart_value(self._site, part, "enabled") else "auto"
+
+    def enabled(self, part: Software) -> bool:
+        """Whether the operator runs its own on any node."""
+        if self.mode(part) != "auto":
+            return self.mode(part) == "operator"
+        if not self.nodes:
+            return dig(self.live_spec, part, "enabled") is not False
+        return not all(self.from_host(part, node) for node in self.nodes)
+
+    def from_host(self, part: Software, node: GpuNode) -> bool:
+        if self.mode(part) != "auto":
+            return self.mode(part) == "host"
+        found = self._has_driver(node) if part == "driver" else self._has_toolkit(node)
+        if found and part == "toolkit" and self.cdi and self._some_node_lacks_toolkit:
+            # With the operator's toolkit on, every device plugin calls the hook in its folder.
+            return bool(node.facts and node.facts.operator_cdi_hook)
+        return self._earlier(part, node) if found is None else found
+
+    def _earlier(self, part: Software, node: GpuNode) -> bool:
+        was_off = dig(self.live_spec, part, "enabled") is False
+        return was_off or OPT_OUT[part] in node.noted("labels")
+
+    def containerd_nodes(self) -> list[GpuNode]:
+        """Those whose containerd the operator's toolkit configures."""
+        nodes = (n for n in self.nodes or all_nodes(self._site) if n.runtime[0] == "containerd")
+        return [node for node in nodes if not self.from_host("toolkit", node)]
+
+    def toolkit_env(self) -> dict[str, str]:
+        nodes = self.containerd_nodes()
+        env: dict[str, str] = {}
+        known = [node.facts.containerd for node in nodes if node.facts and node.facts.containerd]
+        live = env_of(self.live_spec, "toolkit")
+        if len(known) < len(nodes):
+            env.update({name: live[name] for name in (_SOCKET, _CONFIG, _SOURCE) if name in live})
+        elif _SOURCE in live and any(found.dumped_version is None for found in known):
+            env[_SOURCE] = live[_SOURCE]
+        # The toolkit writes its drop-in in the version of containerd's migrated dump, and
+        # containerd refuses to start with a drop-in that is newer than the root file.
+        if any(map(_dump_misleads, known)):
+            env[_SOURCE] = "file"
+        for node in nodes:
+            env.update(containerd_paths(node))
+        return env
+
+    @cached_property
+    def live_spec(self) -> Obj:
+        return dict(live_policy(self._site).get("spec", {}))
+
+    @cached_property
+    def patched_driver(self) -> Obj:
+        """The driver's section with the user's patches, the only way to change it from a mirror."""
+        policy, patches = rendered_policy(self._site), self._site.settings.gpu_operator_patches
+        # One may rest on our own changes. A wrong one is told of later.
+        with suppress(MlrackError):
+            found = apply_patches([policy] if policy else [], patches, "", must_match=False)
+            policy = found[0] if found else policy
+        driver: Obj = dig(policy, "spec", "driver", default={})
+        return driver
+
+    @cached_property
+    def _some_node_lacks_toolkit(self) -> bool:
+        answers = ((node, self._has_toolkit(node)) for node in self.nodes)
+        return not all(self._earlier("toolkit", n) if has is None else has for n, has in answers)
+
+    def _has_driver(self, node: GpuNode) -> bool | None:
+        return node.facts.driver == "host" if node.facts and node.facts.driver else None
+
+    def _has_toolkit(self, node: GpuNode) -> bool | None:
+        """A toolkit's packages are not enough: the operator's pods need it wired in."""
+        if not (facts := node.facts):
+            return None
+        if facts.toolkit != "host" or not self.from_host("driver", node):
+            return False
+        if facts.containerd and facts.containerd.errors:
+            return None
+        return not unfit_host_toolkit(node, cdi=self.cdi)
+
+
+def unfit_host_toolkit(node: GpuNode, *, cdi: bool) -> str:
+    """Why a host's own toolkit would not do, as far as its facts tell; empty if it would."""
+    facts = node.facts
+    runtime = facts and (facts.containerd or facts.crio)
+    if not facts or not runtime or (facts.containerd and facts.containerd.errors):
+        return ""
+    if cdi and () < minor(facts.toolkit_version) < (first := CDI_SINCE["toolkit"]):
+        return f"it is {facts.toolkit_version}, and CDI needs {first[0]}.{first[1]} or later"
+    if runtime.nvidia_program.startswith("/usr/local/nvidia/"):
+        return f"the `nvidia` runtime of its {facts.runtime} is still the operator's"
+    if "nvidia" not in runtime.runtimes:
+        return f"its {facts.runtime} has no `nvidia` runtime"
+    if not cdi and runtime.default_runtime != "nvidia":
+        return f"without CDI, `nvidia` must be the default runtime of its {facts.runtime}"
+    if cdi and facts.containerd:
+        said = facts.containerd.cdi_enabled
+        if said is False or (said is None and node.runtime[1].startswith("1.")):
+            return "CDI is off in its containerd"
+    return ""
+
+
+def containerd_paths(node: GpuNode) -> dict[str, str]:
+    """Where the node's containerd differs from what the toolkit assumes."""
+    usual, found = Containerd(), node.facts.containerd if node.facts else None
+    bundled = _BUNDLED.get(node.flavour, {})
+    if not found:
+        return bundled
+    if found.socket == bundled.get(_SOCKET):
+        return bundled | ({_CONFIG: found.config_path} if node.flavour == "k3s" else {})
+    paths = {_SOCKET: found.socket} if found.socket != usual.socket else {}
+    return paths | ({_CONFIG: found.config_path} if found.config_path != usual.config_path else {})
+
+
+def _has_opted_out(node: GpuNode) -> bool:
+    return node.labels.get(DEPLOY_DRIVER, "true") != "true"
+
+
+def _dump_misleads(containerd: Containerd) -> bool:
+    versions = (containerd.config_version, containerd.dumped_version)
+    return bool(containerd.too_new) or (None not in versions and versions[0] != versions[1])

@@ -1,0 +1,168 @@
+"""Time-slicing and MIG: which entry of `gpu_sharing` a node takes, and the plugin's config."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from mlrack.errors import Problem
+from mlrack.kube.objects import Obj, dig, digest
+from mlrack.settings.gpu import GpuSharing
+from mlrack.site import Site
+
+from .devices import GPU, MIG_PREFIX
+from .keys import MIG_CAPABLE, MIG_CONFIG, MIG_OFF, PLUGIN_CONFIG
+from .nodes import NAMESPACE, GpuNode, all_nodes, gpu_nodes
+from .setup import chart_value, rendered_policy
+
+CONFIG_PREFIX = "mlrack-gpu-sharing-"
+#: The config of the nodes that have no label for another.
+UNSHARED = "unshared"
+_CONFIG_KEY = re.compile(r"time-slicing-([0-9]+)(?:-(.+))?")
+_UNEVEN_LAYOUT = "all-balanced"
+_UNSTABLE_LABEL = re.compile(
+    r"nvidia\.com/(gpu\.(product|count|memory|replicas|sharing-strategy)"
+    r"|mig\.config.*|mig-.*|device-plugin\.config)"
+)
+STABLE_LABELS = "Use nvidia.com/gpu.family, or a label of your own."
+
+
+def mig_strategy(site: Site) -> str:
+    settings = site.settings
+    if settings.gpu_mig_strategy != "auto":
+        return settings.gpu_mig_strategy
+    uneven = any(entry.mig == _UNEVEN_LAYOUT for entry in settings.gpu_sharing)
+    if uneven and not chart_value(site, "mig", "strategy"):
+        return "mixed"
+    return str(dig(rendered_policy(site), "spec", "mig", "strategy", default="single"))
+
+
+def mig_resource(layout: str) -> str | None:
+    """The one resource that a layout gives under the mixed strategy, where its name tells."""
+    match = re.fullmatch(r"all-([0-9]+g\.[0-9]+gb.*)", layout)
+    return MIG_PREFIX + match[1] if match else None
+
+
+def unstable_labels(selector: Iterable[str]) -> list[str]:
+    """Those keys whose values change with sharing, as a product gains `-SHARED` or `-MIG-...`."""
+    return list(filter(_UNSTABLE_LABEL.fullmatch, selector))
+
+
+def replicas_of(config_key: str) -> int:
+    """How many shares of a GPU one of our device plugin configs makes."""
+    match = _CONFIG_KEY.fullmatch(config_key)
+    return int(match[1]) if match else 1
+
+
+def sharing_groups(site: Site, node: GpuNode) -> list[str]:
+    """The node's inventory groups, of those that `gpu_sharing` names."""
+    # A host that is unreachable, or was left out of the inventory, stays in those that it had.
+    groups = set(node.machine.groups if node.machine else node.noted("groups"))
+    return sorted(groups & {entry.group or "" for entry in site.settings.gpu_sharing})
+
+
+def entry_for(site: Site, node: GpuNode) -> GpuSharing | None:
+    groups = sharing_groups(site, node)
+    for entry in site.settings.gpu_sharing:
+        chosen = entry.group in (None, *groups) and (not entry.nodes or node.name in entry.nodes)
+        if chosen and entry.node_labels.items() <= node.labels.items():
+            return entry
+    return None
+
+
+def sharing_labels(site: Site, node: GpuNode) -> dict[str, str]:
+    wanted = {}
+    if entry := entry_for(site, node):
+        if entry.time_slicing > 1:
+            wanted[PLUGIN_CONFIG] = _config_key(site, entry)
+        if entry.mig:
+            wanted[MIG_CONFIG] = entry.mig
+    return wanted
+
+
+def plugin_config(site: Site, held: Collection[str]) -> Obj | None:
+    """The device plugin's ConfigMap, named after its content. `held` nodes keep their entry.
+
+    The operator does not watch that ConfigMap. A new name changes the ClusterPolicy, and then the
+    operator itself restarts the plugin, whatever becomes of this run.
+    """
+    data = {UNSHARED: json.dumps({"version": "v1"}) + "\n"}
+    keys = [_config_key(site, each) for each in site.settings.gpu_sharing if each.time_slicing > 1]
+    keys += [node.labels.get(PLUGIN_CONFIG, "") for node in all_nodes(site) if node.name in held]
+    for match in filter(None, map(_CONFIG_KEY.fullmatch, keys)):
+        shared = {"name": f"nvidia.com/{match[2] or 'gpu'}", "replicas": int(match[1])}
+        config = {"version": "v1", "sharing": {"timeSlicing": {"resources": [shared]}}}
+        data[match[0]] = json.dumps(config, indent=2) + "\n"
+    metadata = {"name": CONFIG_PREFIX + digest(data)[:10], "namespace": NAMESPACE}
+    config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    return config_map if len(data) > 1 else None
+
+
+def check_sharing(site: Site) -> Iterator[Problem]:
+    for index, entry in enumerate(site.settings.gpu_sharing):
+        for cause, remedy in _conflicts(site, entry):
+            yield Problem(f"gpu_sharing[{index}]", cause, remedy)
+        yield from _unknown_names(site, entry, f"gpu_sharing[{index}]")
+    for node in gpu_nodes(site):
+        layout = sharing_labels(site, node).get(MIG_CONFIG, MIG_OFF)
+        if layout != MIG_OFF and node.labels.get(MIG_CAPABLE) == "false":
+            product = node.labels.get("nvidia.com/gpu.product", "GPU")
+            yield Problem(
+                node.name,
+                f"`gpu_sharing` gives it the MIG layout {layout}, but its {product} has no MIG.",
+                "Leave the node out of that entry, or use `time_slicing` for it.",
+            )
+
+
+def _conflicts(site: Site, entry: GpuSharing) -> Iterator[tuple[str, str]]:
+    spec, strategy = rendered_policy(site).get("spec"), mig_strategy(site)
+    for key in unstable_labels(entry.node_labels):
+        yield (
+            f"Sharing changes the label {key}, so the entry would undo itself on every other run.",
+            f"{STABLE_LABELS} `group` and `nodes` choose nodes too.",
+        )
+    if entry.time_slicing > 1 and dig(spec, "devicePlugin", "config", "name"):
+        yield (
+            "`gpu_operator_values` gives the device plugin a config of its own.",
+            "Remove `devicePlugin.config` there, or `time_slicing` here.",
+        )
+    if entry.mig in (None, MIG_OFF):
+        return
+    if dig(spec, "migManager", "enabled") is False or strategy == "none":
+        yield "`gpu_operator_values` turns MIG off.", "Remove that, or `mig` here."
+    if entry.mig == _UNEVEN_LAYOUT and strategy == "single":
+        yield (
+            f"{entry.mig} makes devices of several sizes, which the strategy `single` refuses.",
+            'Set gpu_mig_strategy = "mixed".',
+        )
+    if entry.time_slicing > 1 and _resource(site, entry) is None:
+        yield (
+            f"mlrack cannot tell which resources {entry.mig} makes, so it cannot time-slice them.",
+            "Use a layout of one profile, such as all-1g.10gb, or remove `time_slicing`.",
+        )
+
+
+def _unknown_names(site: Site, entry: GpuSharing, subject: str) -> Iterator[Problem]:
+    nodes = all_nodes(site)
+    if missing := sorted(set(entry.nodes) - {node.name for node in nodes}):
+        cause = f"The cluster has no node {', '.join(missing)}."
+        yield Problem(subject, cause, "Use the names that `kubectl get nodes` shows.")
+    groups = {group for machine in site.machines for group in machine.groups}
+    groups.update(group for node in nodes if not node.machine for group in node.noted("groups"))
+    if entry.group is not None and entry.group not in groups:
+        yield Problem(
+            subject,
+            f"No node of the inventory is in the group {entry.group!r}.",
+            "Correct the name, or choose the nodes with `nodes` or `node_labels`.",
+        )
+
+
+def _resource(site: Site, entry: GpuSharing) -> str | None:
+    if entry.mig and entry.mig != MIG_OFF and mig_strategy(site) == "mixed":
+        return mig_resource(entry.mig)
+    return GPU
+
+
+def _config_key(site: Site, entry: GpuSharing) -> str:
+    resource = _resource(site, entry) or GPU
+    suffix = "" if resource == GPU else "-" + resource.partition("/")[2]
+    return f"time-slicing-{entry.time_slicing}{suffix}"

@@ -1,0 +1,44 @@
+"""How the operator's change of a node's driver stands."""
+
+from typing import NamedTuple
+
+from mlrack.kube.objects import Obj, dig, labels
+
+from .keys import DEPLOY_DRIVER
+
+UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
+UPGRADE_SKIP = "nvidia.com/gpu-driver-upgrade.skip"
+
+
+def upgrade_step(node: Obj, policy_spec: Obj) -> str:
+    """How far the operator is with changing the node's driver; empty where it is not at it."""
+    driver, found = policy_spec.get("driver") or {}, labels(node)
+    off = False in (driver.get("enabled"), dig(driver, "upgradePolicy", "autoUpgrade"))
+    managed = not off and found.get(DEPLOY_DRIVER, "true") == "true"
+    step = found.get(UPGRADE_STATE, "")
+    return step if managed and step != "upgrade-done" else ""
+
+
+class StoppedUpgrade(NamedTuple):
+    state: str
+    remedy: str
+    #: The arguments of `kubectl label` that set it going again.
+    relabel: tuple[str, ...]
+
+
+def stopped_upgrade(node: Obj, policy_spec: Obj) -> StoppedUpgrade | None:
+    step = upgrade_step(node, policy_spec)
+    if step == "upgrade-failed":
+        cordon = ", and stays cordoned" if dig(node, "spec", "unschedulable") else ""
+        return StoppedUpgrade(
+            f"is in {step}: it could not change its driver{cordon}",
+            "Mend the cause, such as a GPU pod that cannot be evicted. Then have it tried again:",
+            (f"{UPGRADE_STATE}=upgrade-required", "--overwrite"),
+        )
+    if step == "upgrade-required" and labels(node).get(UPGRADE_SKIP) == "true":
+        return StoppedUpgrade(
+            f"is in {step}, and its label {UPGRADE_SKIP} has the operator skip it",
+            "Put gpu_driver_version back, or let the node take the new driver:",
+            (f"{UPGRADE_SKIP}-",),
+        )
+    return None

@@ -1,0 +1,128 @@
+"""The reboot that unloads nouveau: only when allowed, after a drain, one node at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from pyinfra.api.deploy import deploy
+from pyinfra.api.host import Host
+from pyinfra.context import ctx_state
+
+from mlrack import preflight
+from mlrack.deploy import current_machine, current_site
+from mlrack.errors import MlrackError, Problem, caution
+from mlrack.facts import HostFacts, read_facts
+from mlrack.kube.changes import Change
+from mlrack.kube.objects import dig, name_of
+from mlrack.operations.drain import CORDONED, NodeBack, cordoned_by_us, drain, uncordon
+from mlrack.operations.host_change import HostChange, as_planned, one_at_a_time
+from mlrack.operations.reboot import is_this_machine
+from mlrack.operations.reboot import reboot as reboot_host
+from mlrack.site import Machine, Site
+
+from . import etcd
+from .roles import is_gpu_node, needs_gpu_system
+
+
+@deploy("Reboot")
+def reboot() -> None:
+    preflight.check_hosts(check)
+    if machine := current_machine():
+        uncordon_if_ours(machine)  # A killed run's node comes back before the next one goes.
+    machine = current_machine(needs_gpu_system)
+    if machine and machine.facts and machine.facts.nouveau_loaded:
+        plan = partial(unload_nouveau, current_site(), machine)
+        as_planned(name="Unload nouveau", plan=plan, _serial=True)
+
+
+def uncordon_if_ours(machine: Machine) -> None:
+    plan = partial(lift_cordon, current_site(), machine)
+    if machine.facts and plan(machine.facts):
+        as_planned(name="Uncordon", plan=plan, _serial=True)
+
+
+def _obstacle(machine: Machine, facts: HostFacts) -> str:
+    """The remedy for a reboot that mlrack will not do; empty where it will."""
+    if not machine.settings.prepare_hosts:
+        return "Blacklist nouveau, rebuild the initramfs and reboot."
+    if is_this_machine(facts):
+        return "mlrack runs on this host, so reboot it yourself after this run."
+    if not machine.settings.allow_reboot:
+        return "Drain and reboot it after this run, or set `allow_reboot`."
+    if not machine.node or not facts.boot_id:
+        return "Drain and reboot it after this run: mlrack cannot tell its node or its boot."
+    return ""
+
+
+def check(machine: Machine, facts: HostFacts) -> Iterator[Problem]:
+    if not is_gpu_node(machine):
+        return
+    if facts.nouveau_loaded and (remedy := _obstacle(machine, facts)):
+        cause = "A reboot is due: nouveau is loaded, and keeps NVIDIA's driver off the GPUs."
+        yield caution(machine.name, cause, remedy)
+    elif facts.nouveau_loaded:
+        yield from etcd.check(ctx_state.get().inventory.get_host(machine.name))
+    elif facts.reboot_due:
+        remedy = "Reboot it when that suits you. mlrack does not need it."
+        yield caution(machine.name, f"A reboot is due: {facts.reboot_due}.", remedy)
+
+
+def unload_nouveau(site: Site, machine: Machine, facts: HostFacts) -> HostChange | None:
+    if not facts.nouveau_loaded or _obstacle(machine, facts) or not (node := machine.node):
+        return None
+
+    def apply(host: Host) -> None:
+        with one_at_a_time(host):
+            # Read again: another run may have done it while this one waited for the lock.
+            if not (now := read_facts(host)).nouveau_loaded:
+                return
+            _require_no_other_away(site, node)
+            etcd.require_majority(host)
+            site.progress(f"draining {node}")
+            drain(site.waiter, node)
+            try:
+                etcd.require_majority(host)  # A drain can take long.
+            except MlrackError:
+                uncordon(site.cluster, node)
+                raise
+            site.progress(f"rebooting {host.name}")
+            reboot_host(host, now.boot_id, machine.settings.reboot_timeout)
+            after = read_facts(host)
+            _take_back(site, host, node, after.boot_id)
+            if after.nouveau_loaded:
+                raise MlrackError(
+                    f"{host.name} has loaded nouveau again, in spite of the blacklist.",
+                    "Add modprobe.blacklist=nouveau to its kernel's command line, and look for "
+                    "nouveau in /etc/modules-load.d.",
+                )
+
+    return HostChange([Change("restart", "the host", note="drain, reboot, uncordon")], apply)
+
+
+def lift_cordon(site: Site, machine: Machine, facts: HostFacts) -> HostChange | None:
+    """For a run that was killed between the drain and the node's return."""
+    name = machine.node or ""
+    node = next((node for node in site.nodes if name_of(node) == name), None)
+    if not cordoned_by_us(node):
+        return None
+
+    def apply(host: Host) -> None:
+        _take_back(site, host, name, read_facts(host).boot_id)
+
+    return HostChange([Change("change", f"Node/{name}", note="uncordon it")], apply)
+
+
+def _take_back(site: Site, host: Host, node: str, boot_id: str) -> None:
+    site.waiter.wait([etcd.MemberBack(host), NodeBack(node, boot_id)])
+    uncordon(site.cluster, node)
+
+
+def _require_no_other_away(site: Site, name: str) -> None:
+    """Or each new run would take one more node down, after a reboot that went wrong."""
+    for node in site.cluster.list("v1", "Node"):
+        other = name_of(node)
+        if other != name and cordoned_by_us(node) and dig(node, "spec", "unschedulable"):
+            raise MlrackError(
+                f"{name} was not rebooted, because {other} is still cordoned for its own reboot.",
+                f"Run again with {other} once it is up. To go on without it, "
+                f"run `kubectl annotate node {other} {CORDONED}-`.",
+            )

@@ -1,0 +1,118 @@
+"""Adopting, upgrading and removing Kueue, and the jobs that stand on each of its queues."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from mlrack.component import Disruption, JobKind, Loss, Neighbour, Rules
+from mlrack.kube.amounts import flavors
+from mlrack.kube.compare import ObjectDiff
+from mlrack.kube.objects import Obj, Ref, dig, name_of, namespace_of, owners
+from mlrack.site import Site
+
+GROUP = "kueue.x-k8s.io"
+_WORKLOADS = JobKind(f"{GROUP}/", "Workload")
+_SETTINGS = {"ClusterQueue": "cluster_queues", "ResourceFlavor": "flavors"}
+# In the record: the `queue_namespace` before its last change.
+_FORMER_HOME = "former_queue_namespace"
+
+
+class KueueRules(Rules):
+    main = "kueue-controller-manager"
+    singletons = (main,)
+    neighbours = (
+        Neighbour("Kueue", ("kueue", "*-kueue"), ("update clusterqueues/status.kueue.x-k8s.io",)),
+    )
+    finalizers = (f"{GROUP}/resource-in-use", f"{GROUP}/managed")
+    notes = (_FORMER_HOME,)
+    upgrades_with = ("trainer_v2",)
+
+    def jobs(self, site: Site) -> Iterator[Obj]:
+        return _with_jobs(site, _WORKLOADS.unfinished(site))
+
+    def users(self, site: Site, ref: Ref) -> list[Obj]:
+        return queue_users(site, ref) if ref.group == GROUP else []
+
+    def disruptions(self, site: Site, diff: ObjectDiff) -> Iterator[Disruption]:
+        old, new = (dig(obj, "spec", default={}) for obj in (diff.live, diff.desired))
+        if diff.ref[:2] == (GROUP, "LocalQueue") and old["clusterQueue"] != new.get("clusterQueue"):
+            what = f"its move to {new.get('clusterQueue')}"
+            yield Disruption(what, (("spec", "clusterQueue"),), queue_users(site, diff.ref))
+        if diff.ref[:2] == (GROUP, "ClusterQueue") and _flavors(old) - _flavors(new):
+            admitted = _admitted_with(site, _flavors(old) - _flavors(new), diff.ref.name)
+            yield Disruption("its change of flavors", (("spec", "resourceGroups"),), admitted)
+
+    def loss(self, site: Site, ref: Ref) -> Loss | None:
+        if ref.kind == "LocalQueue":
+            return Loss("queue_namespace" if _has_moved(site, ref) else "local_queues", str(ref))
+        return Loss(_SETTINGS[ref.kind], str(ref)) if ref.kind in _SETTINGS else None
+
+
+def queue_users(site: Site, ref: Ref) -> list[Obj]:
+    if ref.kind not in ("LocalQueue", *_SETTINGS):
+        return []
+    by_queue = site.live.once(("queue users",), lambda: _workloads_by_queue(site))
+    return list(_with_jobs(site, by_queue.get(ref, [])))
+
+
+def _workloads_by_queue(site: Site) -> dict[Ref, list[Obj]]:
+    """Under its LocalQueue, its ClusterQueue and each flavor of that."""
+    found = defaultdict(list)
+    if not (workloads := _WORKLOADS.unfinished(site)):
+        return {}
+    kinds = ("LocalQueue", "ClusterQueue")
+    specs = {Ref.of(q): q["spec"] for kind in kinds for q in site.live.list(f"{GROUP}/", kind)}
+    for workload in workloads:
+        name = dig(workload, "spec", "queueName")
+        local = Ref(GROUP, "LocalQueue", namespace_of(workload), name)
+        admitted = dig(workload, "status", "admission", "clusterQueue")
+        queue = Ref(GROUP, "ClusterQueue", "", admitted or specs.get(local, {}).get("clusterQueue"))
+        stopped = specs.get(queue, {}).get("stopPolicy", "None") != "None"
+        # One that can never start would hold its queue for ever.
+        if admitted or (dig(workload, "spec", "active", default=True) and not stopped):
+            names = _flavors(specs.get(queue, {})) | _assigned(workload)
+            for ref in (local, queue, *(Ref(GROUP, "ResourceFlavor", "", f) for f in names)):
+                found[ref].append(workload)
+    return found
+
+
+def _admitted_with(site: Site, names: set[str], queue: str) -> list[Obj]:
+    here = (
+        workload
+        for workload in _WORKLOADS.unfinished(site)
+        if dig(workload, "status", "admission", "clusterQueue") == queue
+    )
+    return list(_with_jobs(site, (each for each in here if _assigned(each) & names)))
+
+
+def _flavors(queue_spec: Obj) -> set[str]:
+    return {flavor["name"] for flavor in flavors({"spec": queue_spec})}
+
+
+def _assigned(workload: Obj) -> set[str]:
+    sets = dig(workload, "status", "admission", "podSetAssignments", default=[])
+    return {flavor for each in sets for flavor in dig(each, "flavors", default={}).values()}
+
+
+def _with_jobs(site: Site, workloads: Iterable[Obj]) -> Iterator[Obj]:
+    """A job whose Workload is deleted gets a new one, so the job itself is what counts."""
+    for workload in workloads:
+        for owner in owners(workload):
+            jobs = _by_name(site, owner["apiVersion"], owner["kind"], namespace_of(workload))
+            yield from filter(None, [jobs.get(owner["name"])])
+        yield workload
+
+
+def _by_name(site: Site, *kind: str) -> dict[str, Obj]:
+    return site.live.once(
+        ("by name", *kind), lambda: {name_of(o): o for o in site.live.list(*kind)}
+    )
+
+
+def _has_moved(site: Site, ref: Ref) -> bool:
+    """Whether the LocalQueue goes only because `queue_namespace` has changed."""
+    settings = site.settings
+    if not any(queue.name == ref.name and not queue.namespace for queue in settings.local_queues):
+        return False
+    if ref._replace(namespace=settings.queue_namespace) not in site.record.refs():
+        site.remember(_FORMER_HOME, ref.namespace)  # It may be held, and outlive this run.
+    return bool(site.recall(_FORMER_HOME) == ref.namespace)

@@ -1,0 +1,81 @@
+"""Kueue: the controller that admits jobs by quota."""
+
+from collections.abc import Iterator
+
+from mlrack import preflight
+from mlrack.component import ComponentLocation
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.errors import Problem, caution
+from mlrack.kube.gates import ConditionTrue, Probe
+from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
+from mlrack.kube.objects import Obj, ensure, named
+from mlrack.kube.wait import Gate
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.pins import minor
+from mlrack.site import Site
+from mlrack.tasks.common.editing import embedded_yaml
+from mlrack.tasks.gpu_operator.sharing import STABLE_LABELS, unstable_labels
+
+from .lifecycle import GROUP, KueueRules
+from .queues import queues
+
+NAMESPACE = "kueue-system"
+QUEUE_LABEL = f"{GROUP}/queue-name"
+
+# Off in upstream's configuration from 0.19, so that such jobs would bypass the quota.
+_TRAINER_V1 = [f"kubeflow.org/{name}job" for name in ("pytorch", "tf", "paddle", "xgboost", "jax")]
+# A job that asks for a resource which its queue does not cover waits for ever.
+_UNCOUNTED = ["ephemeral-storage", "hugepages-", "rdma/"]
+_MANAGER = "kueue-controller-manager"
+KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
+LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), KINDS)
+
+
+@component("kueue", "Kueue", sources=("kueue",), rules=KueueRules(), location=LOCATION)
+def install(site: Site) -> None:
+    preflight.check(_flavor_problems, site)
+    manager, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    flavor = named(f"{GROUP}/v1beta2", "ResourceFlavor", "mlrack-probe")
+    kubernetes.apply("manager", manager)
+    kubernetes.wait("it serves", READY, Probe(flavor, controller=(NAMESPACE, _MANAGER)))
+    kubernetes.apply("custom resources", resources)
+
+    kubernetes.after("gpu_operator")  # Quotas are sized from the GPUs.
+    kubernetes.apply("queues", lambda: queues(site))
+    kubernetes.wait("the queues are active", lambda: [active(queues(site))])
+
+
+def _flavor_problems(site: Site) -> Iterator[Problem]:
+    for flavor in site.settings.flavors:
+        for key in unstable_labels(flavor.node_labels):
+            cause = f"Time-slicing and MIG change the label {key}, and it then loses its nodes."
+            yield caution(f"flavor {flavor.name}", cause, STABLE_LABELS)
+
+
+def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
+    with embedded_yaml(objects, "kueue-manager-config", "controller_manager_config.yaml") as config:
+        frameworks = ensure(config, "integrations").setdefault("frameworks", [])
+        frameworks += [name for name in _TRAINER_V1 if name not in frameworks]
+        ensure(config, "resources").setdefault("excludeResourcePrefixes", list(_UNCOUNTED))
+        if minor(site.settings.version_of("kueue")) >= (0, 19):
+            # From then on a job is evicted when its pods are slow; training images are large.
+            ensure(config, "waitForPodsReady").setdefault("timeout", "2h")
+    for configuration in objects:
+        if configuration["kind"] in WEBHOOK_CONFIGURATIONS:
+            for webhook in configuration["webhooks"]:
+                _scope(webhook)
+    namespaces = [named("v1", "Namespace", name) for name in site.settings.job_namespaces]
+    return [*objects, *namespaces]
+
+
+def active(objects: list[Obj]) -> Gate:
+    kinds = ("ClusterQueue", "LocalQueue")
+    return ConditionTrue([obj for obj in objects if obj["kind"] in kinds], "Active")
+
+
+def _scope(webhook: Obj) -> None:
+    """Show Kueue only the jobs that name a queue, so that its outage blocks nothing else."""
+    if any(rule.get("apiGroups") != [GROUP] for rule in webhook.get("rules", [])):
+        expressions = ensure(webhook, "objectSelector").setdefault("matchExpressions", [])
+        expressions.append({"key": QUEUE_LABEL, "operator": "Exists"})

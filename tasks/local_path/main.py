@@ -1,0 +1,46 @@
+"""local-path: volumes in a folder on each node."""
+
+import json
+
+from mlrack.component import ComponentLocation
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.objects import Obj, annotations, ensure, name_of, select
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.site import Site
+from mlrack.tasks.common.editing import PRIVILEGED
+
+from .lifecycle import CLASS, LocalPathRules
+
+_DEFAULT = "storageclass.kubernetes.io/is-default-class"
+_LOCATION = ComponentLocation("local-path-storage", ("local-path-provisioner",))
+
+
+@component(
+    "local_path", "local-path", sources=("local-path",), rules=LocalPathRules(), location=_LOCATION
+)
+def install(site: Site) -> None:
+    provisioner, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    kubernetes.apply("provisioner", provisioner)
+    kubernetes.wait("it serves", READY)
+    kubernetes.apply("custom resources", resources)
+
+
+def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
+    for namespace in select(objects, "Namespace"):
+        ensure(namespace, "metadata", "labels").update(PRIVILEGED)  # Helpers mount the host.
+    for config in select(objects, "ConfigMap", "local-path-config"):
+        folder = site.settings.local_path_folder
+        paths = {"node": "DEFAULT_PATH_FOR_NON_LISTED_NODES", "paths": [folder]}
+        ensure(config, "data")["config.json"] = json.dumps({"nodePathMap": [paths]}, indent=2)
+    for storage_class in select(objects, "StorageClass", CLASS):
+        is_default = "false" if other_default_class(site) else "true"
+        ensure(storage_class, "metadata", "annotations")[_DEFAULT] = is_default
+    return objects
+
+
+def other_default_class(site: Site) -> str | None:
+    """A default that someone else chose. We do not compete with it."""
+    classes = site.live.list("storage.k8s.io/v1", "StorageClass")
+    names = [name_of(obj) for obj in classes if annotations(obj).get(_DEFAULT) == "true"]
+    return next((name for name in names if name != CLASS), None)

@@ -1,0 +1,52 @@
+"""Edits the list of users in Dex's configuration, and keeps its comments."""
+
+import io
+import json
+
+from mlrack.errors import MlrackError
+from mlrack.kube.objects import Obj
+from mlrack.yamlfile import parse_documents
+
+_USERS = "staticPasswords"
+_REMEDY = "Correct the key config.yaml of ConfigMap/auth/dex."
+
+
+def parse_config(text: str) -> Obj:
+    try:
+        config = next(iter(parse_documents(text, "Dex's configuration")), None)
+    except MlrackError as error:
+        raise MlrackError(error.cause, _REMEDY) from None
+    if not isinstance(config, dict):
+        raise MlrackError("Dex's configuration is empty, or not a mapping.", _REMEDY)
+    users = users_of(config)
+    if not isinstance(users, list) or not all(isinstance(user, dict) for user in users):
+        raise MlrackError(f"`{_USERS}` in Dex's configuration is not a list of users.", _REMEDY)
+    return config
+
+
+def users_of(config: Obj) -> list[Obj]:
+    return config.get(_USERS) or []
+
+
+def with_users(text: str, users: list[Obj]) -> str:
+    """`users` are those that stay, in their order, and then the new ones."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    editor, result = YAML(), io.StringIO()
+    editor.preserve_quotes, editor.width = True, 2**20
+    try:
+        config = editor.load(text)
+    except YAMLError:  # Its text quotes the line, which may hold a secret.
+        raise MlrackError("Dex's configuration is not one YAML document.", _REMEDY) from None
+    present = users_of(parse_config(text))
+    if not present:
+        config[_USERS] = []
+    for index in reversed(range(len(present))):
+        if present[index] not in users:
+            del config[_USERS][index]
+    # Through JSON every text is quoted. Dex would read a bare `no` as false.
+    new = (json.dumps(user, ensure_ascii=False) for user in users if user not in present)
+    config[_USERS].extend(map(editor.load, new))
+    editor.dump(config, result)
+    return result.getvalue()

@@ -1,0 +1,260 @@
+"""Logins in the Dex of an existing Kubeflow. Its objects stay its own: we edit only our part."""
+
+import base64
+import secrets
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from mlrack import preflight
+from mlrack.component import Rules, Step
+from mlrack.deploy import component
+from mlrack.errors import MlrackError, Problem, caution
+from mlrack.kube.changes import Change
+from mlrack.kube.gates import WorkloadReady
+from mlrack.kube.objects import Obj, Ref, annotations, containers, dig, digest
+from mlrack.operations import kubernetes
+from mlrack.preflight import slips
+from mlrack.settings.teams import Login
+from mlrack.site import Site
+from mlrack.tasks.common.edits import Edit, Edits, patching
+
+from .dex_config import parse_config, users_of, with_users
+from .passwords import password_hash, read_password
+
+_NAMESPACE = "auth"
+_KEY = "config.yaml"
+_PASSWORDS = "dex-passwords"
+# Starts the keys that hold our users' hashes, and so tells our users from all others.
+_PREFIX = "MLRACK_"
+# Annotation. Each write to the ConfigMap or the Secret renews it, and Dex's pod template repeats
+# both, so a run that is killed before the restart leaves it due.
+_STAMP = "mlrack/logins"
+# In the record while Dex may hold users of ours.
+_NOTE = "logins"
+_DEFAULT_ACCOUNT = "user@example.com"
+
+
+class _Rules(Rules):
+    def after_removal(self, site: Site) -> list[Step]:
+        return [DexUsers(site, [])] if site.recall(_NOTE) else []
+
+
+# It is always on, since the last login to be removed must be revoked too.
+@component("logins", "Logins", rules=_Rules())
+def install(site: Site) -> None:
+    if site.record.recovered and (dex := _find(site)) and dex.hashes:
+        site.remember(_NOTE, True)
+    preflight.check(_problems, site)
+    if site.settings.logins or site.recall(_NOTE):
+        kubernetes.run(DexUsers(site, site.settings.logins))
+
+
+def _problems(site: Site) -> Iterable[Problem]:
+    logins = site.settings.logins
+    for index, login in enumerate(logins):
+        try:
+            if login.password_hash is None:
+                read_password(login)
+        except MlrackError as error:
+            yield Problem(f"logins[{index}] ({login.email})", error.cause, error.remedy)
+    dex = _find(site) if logins or site.settings.teams or site.recall(_NOTE) else None
+    if dex and not logins and site.recall(_NOTE):
+        ours = filter(_is_ours, users_of(parse_config(dex.text)))
+        yield from slips.missing(site.settings, "logins", (f"the login {_email(u)}" for u in ours))
+    if dex is None and logins:
+        yield Problem(
+            "logins",
+            "The cluster has no Dex: the namespace `auth` lacks the Deployment `dex` or the "
+            "ConfigMap `dex`.",
+            "Remove `logins`, or install Kubeflow with its Dex first. Teams work without.",
+        )
+    elif dex and logins:
+        yield from _obstacles(site, dex)
+    if dex and _has_default_account(site, dex):
+        yield caution(
+            "Dex",
+            f"Kubeflow's default account {_DEFAULT_ACCOUNT} is still active, and the password "
+            "that it comes with is public.",
+            "Remove it from `staticPasswords` in ConfigMap/auth/dex, and restart Dex.",
+        )
+
+
+class DexUsers(Step):
+    """Makes our users in Dex be `logins`. With none, it takes all of ours out."""
+
+    name = "Logins: Dex's users"
+    component = "logins"
+
+    def __init__(self, site: Site, logins: list[Login]) -> None:
+        self._site, self._logins = site, logins
+        self._edits = Edits(site, self.component, self.name, self._due)
+
+    def plan(self) -> list[Change]:
+        site = self._site
+        if not self._logins and not site.recall(_NOTE):
+            return []
+        if changes := self._edits.plan():
+            return changes
+        if bool(self._logins) != bool(site.recall(_NOTE)):
+            return [Change("change", "mlrack's note on Dex")]
+        dex = _find(site)
+        pending = WorkloadReady(dex.deployment).check(site.cluster) if dex else None
+        return [Change("wait", "Deployment/auth/dex", note=pending.reason)] if pending else []
+
+    def execute(self) -> None:
+        site = self._site
+        site.remember(_NOTE, True)
+        site.save(site.record)
+        self._edits.execute()
+        if dex := _find(site):
+            # Until the old pod is gone, a revoked user can still sign in.
+            site.waiter.wait([WorkloadReady(dex.deployment)])
+        if not self._logins:
+            site.remember(_NOTE, None)
+            site.save(site.record)
+
+    def _due(self, site: Site) -> Iterator[Edit]:
+        if dex := _find(site):
+            yield from _edits(site, dex, self._logins)
+
+
+@dataclass(frozen=True)
+class _Dex:
+    deployment: Obj
+    config_map: Obj
+    secret: Obj | None
+
+    @property
+    def text(self) -> str:
+        return str(dig(self.config_map, "data", _KEY, default=""))
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        stored = dig(self.secret, "data", default={})
+        ours = (key for key in stored if key.startswith(_PREFIX))
+        return {key: base64.b64decode(stored[key]).decode(errors="replace") for key in ours}
+
+
+def _find(site: Site) -> _Dex | None:
+    config_map = site.live.get("v1", "ConfigMap", "dex", _NAMESPACE)
+    deployment = config_map and site.live.get("apps/v1", "Deployment", "dex", _NAMESPACE)
+    if not config_map or not deployment:
+        return None
+    return _Dex(deployment, config_map, site.live.get("v1", "Secret", _PASSWORDS, _NAMESPACE))
+
+
+def _edits(site: Site, dex: _Dex, logins: list[Login]) -> Iterator[Edit]:
+    """Dex dies on a user without a hash, so a hash comes before its user and goes after."""
+    stored, users = dex.hashes, users_of(parse_config(dex.text))
+    hashes = {_key(each): password_hash(each, stored.get(_key(each), "")) for each in logins}
+    stamps = [annotations(holder).get(_STAMP, "") for holder in (dex.secret, dex.config_map)]
+    renewed = {"annotations": {_STAMP: (stamp := secrets.token_hex(8))}}
+
+    fresh = {key: value for key, value in hashes.items() if stored.get(key) != value}
+    if fresh and dex.secret:
+        data = {key: base64.b64encode(value.encode()).decode() for key, value in fresh.items()}
+        emails = ", ".join(login.email for login in logins if _key(login) in fresh)
+        patch = {"metadata": renewed, "data": data}
+        yield patching(site, dex.secret, patch, f"the password of {emails}")
+        stamps[0] = stamp
+
+    if (wanted := _merged(users, logins)) != users:
+        patch = {"metadata": renewed, "data": {_KEY: with_users(dex.text, wanted)}}
+        yield patching(site, dex.config_map, patch, _difference(users, wanted))
+        stamps[1] = stamp
+
+    if dex.secret and (unused := dict.fromkeys(stored.keys() - hashes.keys())):
+        secret = dex.secret
+        change = Change("change", str(Ref.of(secret)), note="the passwords of removed logins")
+        yield Edit(change, lambda: site.cluster.patch(secret, {"data": unused}))
+
+    loaded = annotations(dex.deployment["spec"]["template"]).get(_STAMP)
+    if any(stamps) and loaded != ".".join(stamps):
+        template = {"metadata": {"annotations": {_STAMP: ".".join(stamps)}}}
+        edit = patching(site, dex.deployment, {"spec": {"template": template}}, "")
+        change = Change("restart", edit.change.subject, note="it reads its users only at start")
+        yield replace(edit, change=change)
+
+
+def _merged(users: list[Obj], logins: list[Login]) -> list[Obj]:
+    ids = {_email(user): user.get("userID") for user in users}
+    ours = {
+        login.email.lower(): {
+            "email": login.email,
+            "username": login.username or login.email.partition("@")[0],
+            "userID": ids.get(login.email.lower())
+            or str(uuid.uuid5(uuid.NAMESPACE_URL, f"mailto:{login.email.lower()}")),
+            "hashFromEnv": _key(login),
+        }
+        for login in logins
+    }
+    theirs = [user for user in users if not _is_ours(user) and _email(user) not in ours]
+    staying = [user for user in users if user in theirs or user in ours.values()]
+    return [*staying, *(user for user in ours.values() if user not in staying)]
+
+
+def _difference(before: list[Obj], after: list[Obj]) -> str:
+    new = [_email(user) for user in after if user not in before]
+    gone = [_email(user) for user in before if user not in after and _email(user) not in new]
+    parts = {"writes": new, "removes": gone}
+    return "; ".join(f"{verb} {', '.join(emails)}" for verb, emails in parts.items() if emails)
+
+
+def _obstacles(site: Site, dex: _Dex) -> Iterator[Problem]:
+    config = parse_config(dex.text)
+    if config.get("enablePasswordDB") is not True:
+        yield Problem(
+            "logins",
+            "This Dex takes no passwords: `enablePasswordDB` is not true in ConfigMap/auth/dex.",
+            "Turn it on there, or remove `logins`.",
+        )
+    loads = any(
+        dig(source, "secretRef", "name") == _PASSWORDS and not source.get("prefix")
+        for container in containers(dex.deployment["spec"]["template"]["spec"])
+        for source in container.get("envFrom", [])
+    )
+    if not (loads and dex.secret):
+        yield Problem(
+            "logins",
+            f"This Dex does not read hashes from Secret/auth/{_PASSWORDS}, as Kubeflow's does.",
+            "Create that Secret, and list it under `envFrom` in Deployment/auth/dex.",
+        )
+    declared = {login.email.lower(): index for index, login in enumerate(site.settings.logins)}
+    for user in users_of(config):
+        email = _email(user)
+        if email in declared and not _is_ours(user) and not site.settings.adopt:
+            yield Problem(
+                f"logins[{declared[email]}] ({email})",
+                "Dex has that user already, and mlrack did not add it.",
+                "Remove the entry, or run once with `--data adopt=true` to replace the user.",
+            )
+        elif email not in declared and not (user.get("hash") or user.get("hashFromEnv")):
+            yield Problem(
+                "Dex",
+                f"Its user {email} has no hash, so Dex would not come back from a restart.",
+                "Correct or remove that user in ConfigMap/auth/dex.",
+            )
+
+
+def _has_default_account(site: Site, dex: _Dex) -> bool:
+    if any(login.email.lower() == _DEFAULT_ACCOUNT for login in site.settings.logins):
+        return False
+    try:
+        users = users_of(parse_config(dex.text))
+    except MlrackError:
+        return False  # It stops the run only where there are logins to write.
+    return any(_email(user) == _DEFAULT_ACCOUNT and not _is_ours(user) for user in users)
+
+
+def _key(login: Login) -> str:
+    return _PREFIX + digest(login.email.lower())[:20].upper()
+
+
+def _email(user: Obj) -> str:
+    """As Dex compares it."""
+    return str(user.get("email", "")).lower()
+
+
+def _is_ours(user: Obj) -> bool:
+    return str(user.get("hashFromEnv", "")).startswith(_PREFIX)

@@ -1,0 +1,83 @@
+"""How Pipelines' UI and API are reached from outside the cluster."""
+
+from collections.abc import Iterator
+
+from mlrack.errors import MlrackError, Problem, caution
+from mlrack.kube.objects import Obj, Ref, dig, is_true, select
+from mlrack.site import Site
+
+from .data import NAMESPACE
+
+_UI, _API = "ml-pipeline-ui", "ml-pipeline"
+_NODE_PORTS = {_UI: 30080, _API: 30088}
+
+
+def entrances(site: Site, objects: list[Obj]) -> list[Obj]:
+    settings = site.settings
+    names = list(_NODE_PORTS) if settings.pipelines_node_ports else []
+    if not names and not settings.pipelines_ingress:
+        return []
+    return site.render(
+        "pipelines/access.yaml.j2",
+        namespace=NAMESPACE,
+        services={name: _spec(objects, name) for name in names or [_UI]},
+        node_ports={name: _NODE_PORTS[name] for name in names},
+        ingress=settings.pipelines_ingress,
+        # Where no policy closes these pods, one that opens a port would close all their others.
+        closed=bool(select(objects, "NetworkPolicy", "default-allow-same-namespace")),
+    )
+
+
+def check(site: Site) -> Iterator[Problem]:
+    settings = site.settings
+    for setting in ("pipelines_node_ports", "pipelines_ingress"):
+        if getattr(settings, setting):
+            yield caution(
+                setting,
+                "Pipelines has no login. Whoever reaches it can run any code in the cluster, and "
+                "submit jobs to every team.",
+                "Keep it to a trusted network, or put a login in front.",
+            )
+    holders = {
+        p: Ref("", "Service", NAMESPACE, f"{name}-nodeport") for name, p in _NODE_PORTS.items()
+    }
+    for service in site.live.list("v1", "Service") if settings.pipelines_node_ports else ():
+        for port in (each.get("nodePort") for each in dig(service, "spec", "ports", default=[])):
+            if port in holders and Ref.of(service) != holders[port]:
+                yield Problem(
+                    "pipelines_node_ports",
+                    f"{Ref.of(service)} has the node port {port}.",
+                    "Delete that Service, or take the port from it.",
+                )
+
+
+def directions(site: Site) -> Iterator[str]:
+    settings = site.settings
+    if ingress := settings.pipelines_ingress:
+        yield f"Pipelines' UI: {'https' if ingress.tls_secret else 'http'}://{ingress.host}"
+    if settings.pipelines_node_ports:
+        ui, api = (f"http://{_node_address(site)}:{port}" for port in _NODE_PORTS.values())
+        yield f"Pipelines' UI: {ui} (API: {api})"
+    elif not ingress:
+        forward = f"kubectl -n {NAMESPACE} port-forward service/{_UI} 8080:80"
+        yield f"Pipelines' UI: run `{forward}`, then open http://localhost:8080"
+
+
+def _spec(objects: list[Obj], name: str) -> Obj:
+    for service in select(objects, "Service", name):
+        port = service["spec"]["ports"][0]
+        target = port.get("targetPort", port["port"])
+        return {"selector": service["spec"]["selector"], "port": port["port"], "target": target}
+    raise MlrackError(
+        f"pipelines_source has no Service {name} to open to the outside.",
+        "Remove `pipelines_node_ports` and `pipelines_ingress`.",
+    )
+
+
+def _node_address(site: Site) -> str:
+    for node in site.nodes:
+        for entry in dig(node, "status", "addresses", default=[]):
+            if entry["type"] == "InternalIP" and is_true(node, "Ready"):
+                address: str = entry["address"]
+                return f"[{address}]" if ":" in address else address
+    return "NODE"

@@ -1,0 +1,173 @@
+"""Pipelines' two claims, and the keys that open what is on them."""
+
+import base64
+import re
+import secrets
+from collections.abc import Iterator
+
+from mlrack.errors import Problem, caution
+from mlrack.kube.names import CREATE_ONLY, KEEP
+from mlrack.kube.objects import Obj, containers, dig, ensure, is_deleted, name_of, pod_specs, select
+from mlrack.site import Site
+from mlrack.tasks.local_path import main as local_path
+from mlrack.tasks.local_path.lifecycle import CLASS as LOCAL_PATH
+
+NAMESPACE = "kubeflow"
+
+_OBJECTS, _MYSQL = "seaweedfs-pvc", "mysql-pv-claim"
+_MYSQL_SECRET = "mysql-secret"
+# Secret -> the keys that are generated, and the claims whose data they open.
+_SECRETS = {
+    "mlpipeline-minio-artifact": (("accesskey", "secretkey"), (_OBJECTS, "minio-pvc")),
+    _MYSQL_SECRET: (("password",), (_MYSQL,)),
+}
+
+
+def set_keys(site: Site, objects: list[Obj]) -> None:
+    for secret in select(objects, "Secret"):
+        name, noted = name_of(secret), ensure(secret, "metadata", "annotations")
+        noted[KEEP] = "true"  # They open the kept data.
+        if name not in _SECRETS:
+            continue
+        noted[CREATE_ONLY] = "true"
+        data = ensure(secret, "data")
+        data |= {key: _encoded(str(text)) for key, text in secret.pop("stringData", {}).items()}
+        if live := site.live.get("v1", "Secret", name, NAMESPACE):
+            secret["data"] = dict(live.get("data", {}))
+        else:
+            # Hexadecimal, since upstream pastes them into shell commands and connection strings.
+            data |= {key: _encoded(secrets.token_hex(16)) for key in _SECRETS[name][0]}
+    for mysql in select(objects, "Deployment", "mysql") if _has(objects, _MYSQL_SECRET) else ():
+        for server in (each for spec in pod_specs(mysql) for each in containers(spec)):
+            # Upstream gives it to the clients only. MySQL reads it only for an empty folder.
+            source = {"secretKeyRef": {"name": _MYSQL_SECRET, "key": "password"}}
+            variables = server.setdefault("env", [])
+            if all(variable["name"] != "MYSQL_ROOT_PASSWORD" for variable in variables):
+                variables.append({"name": "MYSQL_ROOT_PASSWORD", "valueFrom": source})
+
+
+def set_claims(site: Site, objects: list[Obj]) -> None:
+    settings = site.settings
+    sizes = {_OBJECTS: settings.pipelines_storage_size, _MYSQL: settings.pipelines_mysql_size}
+    for name, storage_class in _classes(site).items():
+        for claim in select(objects, "PersistentVolumeClaim", name):
+            ensure(claim, "spec", "resources", "requests")["storage"] = sizes[name]
+            claim["spec"]["storageClassName"] = storage_class
+
+
+def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
+    found = site.live.list("v1", "PersistentVolumeClaim", NAMESPACE)
+    live = {name_of(c): c for c in found if not is_deleted(c)}
+    for name, (keys, claims) in _SECRETS.items():
+        data = next((claim for claim in claims if claim in live), None)
+        if data and _has(objects, name) and not site.live.get("v1", "Secret", name, NAMESPACE):
+            wanted = ("username=root",) * (name == _MYSQL_SECRET) + tuple(f"{k}=..." for k in keys)
+            yield Problem(
+                f"Secret/{NAMESPACE}/{name}",
+                f"It is missing, but the claim {data} is there. New keys might not open that data.",
+                "Put it back with `mlrack restore INVENTORY DIR --credentials-only`, or with the "
+                "old values that a running pod's environment still has: "
+                f"`kubectl -n {NAMESPACE} create secret generic {name} --from-literal "
+                f"{' --from-literal '.join(wanted)}`. Or delete the claim, and its data with it.",
+            )
+    in_effect = []
+    for name, planned in _classes(site).items():
+        if name in live:
+            in_effect.append(dig(live[name], "spec", "storageClassName"))
+            yield from _check_existing(site, name, in_effect[-1], planned)
+        elif select(objects, "PersistentVolumeClaim", name):
+            in_effect.append(planned)
+            yield from _check_new(site, name, planned)
+    chosen = site.settings.pipelines_storage_class
+    if not chosen and set(in_effect) == {LOCAL_PATH} and len(site.nodes) > 1:
+        yield caution(
+            "pipelines",
+            f"The cluster has {len(site.nodes)} nodes, but Pipelines' data is on local-path: on "
+            "one node's disk, and out of reach while that node is.",
+            "For a new install, set `pipelines_storage_class`; see docs/storage.md.",
+        )
+
+
+def _check_existing(
+    site: Site, claim: str, has: str | None, wants: str | None
+) -> Iterator[Problem]:
+    settings = site.settings
+    own = settings.pipelines_mysql_storage_class if claim == _MYSQL else None
+    if wants and has != wants and wants in (own, settings.pipelines_storage_class):
+        yield caution(
+            f"PersistentVolumeClaim/{NAMESPACE}/{claim}",
+            f"It stays on {has or 'its volume'}, not {wants}: a claim's class cannot be changed.",
+            "Moving it is a migration by hand; see docs/storage.md.",
+        )
+
+
+def _check_new(site: Site, claim: str, storage_class: str | None) -> Iterator[Problem]:
+    own = claim == _MYSQL and (site.settings.pipelines_mysql_storage_class or not storage_class)
+    setting = "pipelines_mysql_storage_class" if own else "pipelines_storage_class"
+    known, share = _provisioners(site), site.settings.shared_storage
+    if storage_class not in known and not _has_spare_volume(site, storage_class):
+        lack = f"There is no StorageClass {storage_class}" if storage_class else "No class fits"
+        choices = f"Set it to one of {', '.join(known)}" if known else "Set it to a class"
+        yield Problem(
+            setting,
+            f"{lack}, so the claim {claim} would stay Pending.",
+            f"{choices}, or leave it out and set local_path_enabled = True.",
+        )
+    elif share and share.file_system_id and storage_class == share.class_name:
+        yield Problem(
+            setting,
+            f"{storage_class} makes no volumes, so the claim {claim} would stay Pending.",
+            "Name a class that does.",
+        )
+    elif claim == _MYSQL and _is_network_share(known.get(storage_class or "", "")):
+        yield caution(
+            setting,
+            f"MySQL is to run on {storage_class}, where it often cannot own or lock its files.",
+            "Prefer a class of local or block storage.",
+        )
+
+
+def _classes(site: Site) -> dict[str, str | None]:
+    """By claim. They are named, since a default class may come too late or change."""
+    settings, known = site.settings, _provisioners(site)
+    usual = [
+        settings.pipelines_storage_class,
+        local_path.other_default_class(site),
+        LOCAL_PATH if LOCAL_PATH in known else None,
+    ]
+    fit = [name for name in usual if name and not _is_network_share(known.get(name, ""))]
+    return {
+        _OBJECTS: next(filter(None, usual), None),
+        _MYSQL: settings.pipelines_mysql_storage_class or next(iter(fit), None),
+    }
+
+
+def _provisioners(site: Site) -> dict[str, str]:
+    """By class, of those that exist and those that this run brings."""
+    classes = site.live.list("storage.k8s.io/v1", "StorageClass")
+    known = {name_of(obj): obj["provisioner"] for obj in classes}
+    if site.enabled("local_path"):
+        known.setdefault(LOCAL_PATH, LOCAL_PATH)
+    if share := site.settings.shared_storage:
+        known.setdefault(share.class_name, share.kind)
+    return known
+
+
+def _is_network_share(provisioner: str) -> bool:
+    return bool({"nfs", "efs"} & set(re.split(r"\W+", provisioner)))
+
+
+def _has_spare_volume(site: Site, storage_class: str | None) -> bool:
+    return any(
+        dig(volume, "status", "phase") == "Available"
+        and (dig(volume, "spec", "storageClassName") or None) == storage_class
+        for volume in site.live.list("v1", "PersistentVolume")
+    )
+
+
+def _has(objects: list[Obj], secret: str) -> bool:
+    return bool(select(objects, "Secret", secret))
+
+
+def _encoded(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()

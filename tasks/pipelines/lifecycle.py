@@ -1,0 +1,147 @@
+"""Adopting, upgrading and removing Pipelines, whose database only ever moves forward."""
+
+from collections.abc import Iterator
+
+from mlrack.backup.pipelines import RESTORING
+from mlrack.backup.upgrade import BackupFirst
+from mlrack.component import JobKind, Loss, Rules, Step, Upgrade
+from mlrack.errors import Problem, caution
+from mlrack.kube.objects import Obj, Ref, dig, named
+from mlrack.kube.record import Entry
+from mlrack.lifecycle.programs import program
+from mlrack.pins import numbers
+from mlrack.site import Site
+from mlrack.stack import kubeflow
+
+from .neighbours import NEIGHBOURS
+
+_HOME = "kubeflow"
+_RBAC = "rbac.authorization.k8s.io/v1"
+_RUNNER = {"kind": "ServiceAccount", "name": "pipeline-runner", "namespace": _HOME}
+# What the dev overlay adds for Google Cloud's console, and what later versions dropped.
+_EXTRAS = (
+    ("apps/v1", "Deployment", "proxy-agent"),
+    ("v1", "ConfigMap", "inverse-proxy-config"),
+    ("v1", "ServiceAccount", "proxy-agent-runner"),
+    (_RBAC, "Role", "proxy-agent-runner"),
+    (_RBAC, "RoleBinding", "proxy-agent-runner"),
+    ("networking.k8s.io/v1", "NetworkPolicy", "default-allow-same-namespace"),
+)
+_APPLICATION_CONTROLLER = (
+    ("apps/v1", "Deployment", "controller-manager"),
+    ("app.k8s.io/", "Application", "pipeline"),
+    ("v1", "Service", "controller-manager-service"),
+    ("v1", "ServiceAccount", "application"),
+    (_RBAC, "Role", "application-manager-role"),
+    (_RBAC, "RoleBinding", "application-manager-rolebinding"),
+)
+
+
+class PipelinesRules(Rules):
+    main = "ml-pipeline"
+    neighbours = NEIGHBOURS
+    job_kinds = (JobKind("argoproj.io/", "Workflow", _HOME),)
+    finalizers = ("workflows.argoproj.io/artifact-gc",)
+    in_kubeflow = True
+    notes = (RESTORING,)
+    runtime_objects = (
+        named(
+            "admissionregistration.k8s.io/v1",
+            "MutatingWebhookConfiguration",
+            f"cache-webhook-{_HOME}",
+        ),
+        named("v1", "Secret", "webhook-server-tls", _HOME),
+    )
+
+    def remnants(self, site: Site) -> Iterator[Obj]:
+        if kubeflow.is_present(site):
+            return
+        api, kind, name = _APPLICATION_CONTROLLER[0]
+        controller = site.live.get(api, kind, name, _HOME)
+        is_dev = program(controller)[0] == "application-crd-controller"
+        names = (*_EXTRAS, *(_APPLICATION_CONTROLLER if is_dev else ()))
+        yield from filter(None, (site.live.get(a, k, n, _HOME) for a, k, n in names))
+        for kind in ("ClusterRoleBinding", "RoleBinding"):
+            for binding in site.live.list(_RBAC, kind):
+                subjects = [{k: s.get(k) for k in _RUNNER} for s in binding.get("subjects") or []]
+                if binding["roleRef"]["name"] != "cluster-admin" or _RUNNER not in subjects:
+                    continue
+                if len(subjects) == 1:
+                    yield binding
+                else:
+                    site.warn(
+                        f"{Ref.of(binding)} makes every pipeline cluster-admin. It stays, since it "
+                        "names others too: take pipeline-runner out of it."
+                    )
+
+    def loss(self, site: Site, ref: Ref) -> Loss | None:
+        if ref.kind == "Ingress":
+            return Loss("pipelines_ingress", str(ref))
+        if ref.kind == "Service" and ref.name.endswith("-nodeport"):
+            return Loss("pipelines_node_ports", str(ref))
+        is_runners = (ref.kind, ref.name) == ("RoleBinding", "mlrack-pipeline-runner")
+        if is_runners and "local_queues" not in site.settings.model_fields_set:
+            return Loss("queue_namespace", f"the pipelines' access to {ref.namespace}")
+        return None
+
+    def before_upgrade(self, site: Site, upgrade: Upgrade) -> Iterator[Step]:
+        yield BackupFirst(site, upgrade)
+
+    def check_upgrade(self, site: Site, upgrade: Upgrade) -> Iterator[Problem]:
+        yield from _downgrade(site, upgrade)
+        yield from _minio(site, upgrade)
+        yield from BackupFirst(site, upgrade).problems()
+        advice = (
+            "A backup in backup_folder is the way back."
+            if site.settings.backup_folder
+            else "Run `mlrack backup INVENTORY DIR` first, or set backup_folder."
+        )
+        if upgrade.running and not numbers(upgrade.running) and numbers(upgrade.wanted):
+            yield caution(
+                "pipelines",
+                f"It runs `{upgrade.running}` images, whose database may be newer than "
+                f"{upgrade.wanted} expects.",
+                advice,
+            )
+        elif numbers(upgrade.running) and numbers(upgrade.running) < numbers(upgrade.wanted):
+            yield caution(
+                "pipelines",
+                f"{upgrade.wanted} migrates the database of {upgrade.running}, with no way back.",
+                advice,
+            )
+
+
+def _downgrade(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
+    config = upgrade.diff("ConfigMap", "pipeline-install-config")
+    claim = upgrade.diff("PersistentVolumeClaim", "mysql-pv-claim")
+    pairs = [(upgrade.running, upgrade.wanted)]
+    if config:  # It names the version even where the images do not.
+        old, new = (dig(obj, "data", "appVersion") or "" for obj in (config.live, config.desired))
+        pairs.append((old, new))
+    if claim is None or claim.live:  # After an uninstall, only the record knows whose data it is.
+        recorded = site.record.components.get("pipelines", Entry()).version
+        pairs.append((recorded, site.settings.version_of("pipelines")))
+    for old, new in pairs:
+        if numbers(new) and numbers(old) > numbers(new):
+            yield Problem(
+                "pipelines",
+                f"This would be a downgrade from {old} to {new}, which cannot read its database.",
+                f'Set pipelines_version = "{old}", or start afresh with `mlrack uninstall '
+                "INVENTORY --delete-data --data only=pipelines`.",
+            )
+            return
+
+
+def _minio(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
+    store = upgrade.diff("PersistentVolumeClaim", "seaweedfs-pvc")
+    is_new = store and not store.live
+    if is_new and site.live.get("v1", "PersistentVolumeClaim", "minio-pvc", _HOME):
+        yield Problem(
+            "pipelines",
+            "Its artifacts are in MinIO, and this version keeps them in SeaweedFS, which starts "
+            f"empty. They stay on the claim {_HOME}/minio-pvc, where Pipelines does not see them.",
+            "Copy them over afterwards."
+            if site.settings.upgrade_from_minio
+            else "Set upgrade_from_minio = True to accept that, and copy them over afterwards.",
+            warning=site.settings.upgrade_from_minio,
+        )

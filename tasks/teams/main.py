@@ -1,0 +1,123 @@
+"""Teams: a namespace or a Profile, a quota, roles and queues for each."""
+
+from collections.abc import Iterable, Iterator
+
+from mlrack import preflight
+from mlrack.deploy import component
+from mlrack.errors import Problem, caution
+from mlrack.kube.client import Client
+from mlrack.kube.gates import Each, FieldIs
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, dig, labels, select
+from mlrack.kube.ownership import is_ours
+from mlrack.kube.wait import Gate, Pending
+from mlrack.operations import kubernetes
+from mlrack.settings import Settings
+from mlrack.site import Site
+from mlrack.stack import kubeflow
+from mlrack.tasks.common.edits import Edits
+from mlrack.tasks.kueue.main import active
+from mlrack.tasks.pipelines.main import runner_roles
+
+from . import profiles
+from .quotas import GpuPromises, check_promises, hard_limits, team_queues
+from .removal import TeamRules, removed_teams, revocations
+
+
+# It is always on, since the last team to be removed must lose its access too.
+@component("teams", "Teams", rules=TeamRules())
+def install(site: Site) -> None:
+    teams = site.settings.teams
+    kubernetes.after("gpu_operator", "volcano", "kueue")
+    if removed_teams(site):  # First, so that no later failure can leave their access standing.
+        kubernetes.run(Edits(site, "teams", "Revoke removed teams", revocations))
+    if not teams:
+        return
+    preflight.check(_problems, site)
+    kubernetes.apply("namespaces", _namespaces(site))
+    if site.enabled("kueue"):
+        kubernetes.run(GpuPromises(site))
+
+    if on_kubeflow := kubeflow.is_present(site):
+        kubernetes.run(Edits(site, "teams", "Name the namespaces' owners", profiles.owner_notes))
+        kubernetes.apply("profiles", lambda: profiles.profiles(site))
+        kubernetes.wait("the namespaces exist", profiles.NamespacesMade([t.name for t in teams]))
+    else:
+        kubernetes.apply("quotas", _quotas(site))
+        kubernetes.wait("the quotas are enforced", _Enforced(_quotas(site)))
+    kubernetes.apply("roles", _roles(site))
+    if site.enabled("kueue") or any(team.volcano_queue for team in teams):
+        kubernetes.apply("queues", lambda: team_queues(site))
+        kubernetes.wait("the queues are open", lambda: _open(site))
+    if on_kubeflow:
+        kubernetes.run(Edits(site, "teams", "Revoke former owners", profiles.former_owners))
+
+
+def _problems(site: Site) -> Iterable[Problem]:
+    yield from _capitals(site.settings)
+    yield from check_promises(site)
+    if kubeflow.is_present(site):
+        yield from profiles.check(site)
+    else:
+        yield from _taken_namespaces(site)
+
+
+def _namespaces(site: Site) -> list[Obj]:
+    names = [team.name for team in site.settings.teams]
+    if kubeflow.is_present(site):
+        # Each Profile makes its namespace. One that we made before Kubeflow came stays ours.
+        live = kubeflow.namespaces(site)
+        names = [name for name in names if name in live and is_ours(live[name])]
+    return site.render("teams/namespaces.yaml.j2", names=names) if names else []
+
+
+class _Enforced(Each):
+    """Admission goes by a quota's status, not by its spec."""
+
+    def judge(self, client: Client, live: Obj) -> Pending | None:
+        counted = dig(live, "status", "hard") == dig(live, "spec", "hard")
+        return None if counted else Pending("the quota controller has not seen it yet")
+
+
+def _quotas(site: Site) -> list[Obj]:
+    limits = {team.name: hard_limits(team) for team in site.settings.teams}
+    return site.render("teams/quotas.yaml.j2", limits=limits)
+
+
+def _roles(site: Site) -> list[Obj]:
+    teams, on_kubeflow = site.settings.teams, kubeflow.is_present(site)
+    objects = site.render("teams/roles.yaml.j2", teams=teams, on_kubeflow=on_kubeflow)
+    if on_kubeflow:
+        objects += profiles.contributors(site)
+    if site.enabled("pipelines"):
+        objects += runner_roles(site, [team.name for team in teams])
+    return objects
+
+
+def _open(site: Site) -> list[Gate]:
+    queues = team_queues(site)
+    return [active(queues), FieldIs(select(queues, "Queue"), ("status", "state"), "Open")]
+
+
+def _taken_namespaces(site: Site) -> Iterator[Problem]:
+    for index, team in enumerate(site.settings.teams):
+        live = kubeflow.namespaces(site).get(team.name)
+        made_for = labels(live).get(COMPONENT)
+        if live and made_for not in ("teams", "shared_storage") and not site.settings.adopt:
+            yield Problem(
+                f"teams[{index}] ({team.name})",
+                "That namespace exists, and is not a team's. The team would get all that is in it.",
+                "Choose another name, or run once with `--data adopt=true` if that is meant.",
+            )
+
+
+def _capitals(settings: Settings) -> Iterator[Problem]:
+    declared = {login.email for login in settings.logins}
+    for index, team in enumerate(settings.teams):
+        for email in team.emails:
+            if email != email.lower() and email not in declared:
+                yield caution(
+                    f"teams[{index}] ({team.name})",
+                    f"{email} has capitals, and to Kubernetes {email.lower()} is someone else.",
+                    "Spell it as that user's `kubectl auth whoami` does.",
+                )

@@ -1,0 +1,134 @@
+"""Teams on a cluster with Kubeflow: a Profile each, and contributors as its UI makes them."""
+
+import re
+from collections.abc import Iterator
+
+from mlrack.errors import Problem, some
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, annotations, containers, dig, is_deleted, name_of, namespace_of
+from mlrack.kube.ownership import is_ours
+from mlrack.kube.wait import Gate, Pending
+from mlrack.settings.teams import Contributor
+from mlrack.site import Site
+from mlrack.stack import kubeflow
+from mlrack.tasks.common.edits import Edit, deleting, patching
+
+from .quotas import hard_limits
+
+RBAC = "rbac.authorization.k8s.io/v1"
+#: The RoleBinding that the Profile controller makes for the owner.
+OWNER_BINDING = "namespaceAdmin"
+
+_ISTIO = "security.istio.io/v1beta1"
+# How Kubeflow tells who is asking, unless its Profile controller is configured otherwise.
+_IDENTITY = {
+    "USERID_HEADER": "kubeflow-userid",
+    "USERID_PREFIX": "",
+    "ISTIO_INGRESS_GATEWAY_PRINCIPAL": (
+        "cluster.local/ns/istio-system/sa/istio-ingressgateway-service-account"
+    ),
+    "KFP_UI_PRINCIPAL": "cluster.local/ns/kubeflow/sa/ml-pipeline-ui",
+}
+
+
+def binding_name(contributor: Contributor) -> str:
+    """The name by which Kubeflow's UI finds the binding again."""
+    words = f"user-{contributor.email}-clusterrole-{contributor.role}"
+    return re.sub("[^a-zA-Z0-9]+", "-", words).lower()
+
+
+def live_profiles(site: Site) -> dict[str, Obj]:
+    found = site.live.list(kubeflow.PROFILE_API, "Profile")
+    return {name_of(profile): profile for profile in found}
+
+
+def profiles(site: Site) -> list[Obj]:
+    teams = [(team, hard_limits(team)) for team in site.settings.teams]
+    return site.render("teams/profiles.yaml.j2", teams=teams)
+
+
+def contributors(site: Site) -> list[Obj]:
+    teams = site.settings.teams
+    members = [
+        (team.name, binding_name(each), each) for team in teams for each in team.contributors
+    ]
+    if not members:
+        return []
+    values = {"members": members, "identity": _identity(site), "istio": _ISTIO}
+    return site.render("teams/contributors.yaml.j2", **values)
+
+
+def check(site: Site) -> Iterator[Problem]:
+    if not site.live.serves(_ISTIO, "AuthorizationPolicy"):
+        yield Problem(
+            "teams",
+            "The cluster has Kubeflow's Profile API but not Istio's AuthorizationPolicy, without "
+            "which the Profile controller cannot run.",
+            "Install the Istio of that Kubeflow.",
+        )
+    existing = live_profiles(site)
+    for index, team in enumerate(site.settings.teams):
+        subject = f"teams[{index}] ({team.name})"
+        first: dict[str, str] = {}
+        for contributor in team.contributors:
+            name = binding_name(contributor)
+            if (other := first.setdefault(name, contributor.email)) != contributor.email:
+                yield Problem(
+                    subject,
+                    f"Kubeflow gives {other} and {contributor.email} the same object, {name}.",
+                    "Give one of them another role or another email.",
+                )
+        found = existing.get(team.name) or kubeflow.namespaces(site).get(team.name)
+        if found and not is_ours(found) and not site.settings.adopt:
+            yield Problem(
+                subject,
+                f"{found['kind']}/{team.name} exists, and mlrack did not make it.",
+                "Choose another name, or run once with `--data adopt=true` to give it to the team.",
+            )
+
+
+def owner_notes(site: Site) -> Iterator[Edit]:
+    for team in site.settings.teams:
+        yield from owner_note(site, team.name, team.owner)
+
+
+def owner_note(site: Site, namespace: str, owner: str) -> Iterator[Edit]:
+    """The controller leaves a namespace alone whose annotation names another owner."""
+    live = kubeflow.namespaces(site).get(namespace)
+    if live and annotations(live).get("owner") != owner:
+        patch = {"metadata": {"annotations": {"owner": owner}}}
+        yield patching(site, live, patch, f"its owner becomes {owner}")
+
+
+def former_owners(site: Site) -> Iterator[Edit]:
+    """The controller would keep the old owner in the annotation that the dashboard goes by."""
+    owners = {team.name: team.owner for team in site.settings.teams}
+    for binding in site.live.list(RBAC, "RoleBinding", fields=f"metadata.name={OWNER_BINDING}"):
+        owner = owners.get(namespace_of(binding))
+        if owner and annotations(binding).get("user", owner) != owner:
+            yield deleting(site, binding, f"Kubeflow makes it anew for {owner}")
+
+
+class NamespacesMade(Gate):
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self.subject = "the Profiles' namespaces"
+
+    def check(self, client: Client) -> Pending | None:
+        found = client.list("v1", "Namespace", metadata_only=True)
+        made = {name_of(o) for o in found if not is_deleted(o)}
+        if missing := [name for name in self._names if name not in made]:
+            return Pending(f"kubeflow/profiles-deployment has not made {some(missing, 1)}")
+        return None
+
+
+def _identity(site: Site) -> dict[str, str]:
+    controller = site.live.get("apps/v1", "Deployment", "profiles-deployment", "kubeflow")
+    values = dict(_IDENTITY)
+    for container in containers(dig(controller, "spec", "template", "spec", default={}))[:1]:
+        for source in container.get("envFrom", []):
+            if name := dig(source, "configMapRef", "name"):
+                config = site.live.get("v1", "ConfigMap", name, "kubeflow")
+                values |= dig(config, "data", default={})
+        values |= {v["name"]: v["value"] for v in container.get("env", []) if "value" in v}
+    return values

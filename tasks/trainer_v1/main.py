@@ -1,0 +1,40 @@
+"""Kubeflow Trainer v1: PyTorchJob, TFJob and their kin."""
+
+from mlrack.component import ComponentLocation
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.gates import Probe
+from mlrack.kube.objects import Obj, named, select
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.preflight.neighbours import without_theirs
+from mlrack.site import Site
+
+from .lifecycle import TrainerV1Rules
+
+NAMESPACE = "kubeflow"
+_OPERATOR = "training-operator"
+_LOCATION = ComponentLocation(NAMESPACE, (_OPERATOR,), ("PyTorchJob", "TFJob"))
+
+
+@component(
+    "trainer_v1", "Trainer v1", sources=("trainer-v1",), rules=TrainerV1Rules(), location=_LOCATION
+)
+def install(site: Site) -> None:
+    operator, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    job = named("kubeflow.org/v1", "PyTorchJob", "mlrack-probe", NAMESPACE)
+    job["spec"] = {"pytorchReplicaSpecs": {}}
+    kubernetes.apply("operator", operator)
+    kubernetes.wait("it serves", READY, Probe(job, controller=(NAMESPACE, _OPERATOR)))
+    kubernetes.apply("custom resources", resources)
+
+
+def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
+    kept = without_theirs(site, objects)
+    if len(kept) < len(objects):  # It would end for want of the kind that was left out.
+        kinds = [crd["spec"]["names"]["kind"] for crd in select(kept, "CustomResourceDefinition")]
+        for operator in select(kept, "Deployment", _OPERATOR):
+            container = operator["spec"]["template"]["spec"]["containers"][0]
+            arguments = container["args"] = container.get("args") or []
+            if not any("enable-scheme" in argument for argument in arguments):
+                arguments += [f"--enable-scheme={kind.lower()}" for kind in sorted(kinds)]
+    return kept

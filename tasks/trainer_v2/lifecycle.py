@@ -1,0 +1,38 @@
+"""Adopting, upgrading and removing Trainer v2."""
+
+from collections.abc import Iterator
+
+from mlrack.component import JobKind, Neighbour, Rules
+from mlrack.kube.objects import Obj, Ref, owners
+from mlrack.site import Site
+
+_TRAIN_JOBS = JobKind("trainer.kubeflow.org/", "TrainJob")
+
+
+class TrainerV2Rules(Rules):
+    main = "kubeflow-trainer-controller-manager"
+    singletons = (main, "jobset-controller-manager")
+    neighbours = (
+        Neighbour(
+            "Trainer",
+            ("*trainer-controller-manager",),
+            ("update trainjobs/status.trainer.kubeflow.org", "create jobsets.jobset.x-k8s.io"),
+        ),
+    )
+    job_kinds = (_TRAIN_JOBS,)
+    finalizers = ("trainer.kubeflow.org/resource-in-use",)
+    in_kubeflow = True
+    # Kueue prepares a TrainJob as it is created, in a field that depends on both versions.
+    upgrades_with = ("kueue",)
+
+    def users(self, site: Site, ref: Ref) -> Iterator[Obj]:
+        for job in _TRAIN_JOBS.unfinished(site) if ref.kind == "ClusterTrainingRuntime" else []:
+            runtime = job["spec"]["runtimeRef"]
+            if runtime["name"] == ref.name and runtime.get("kind", ref.kind) == ref.kind:
+                yield job
+
+    def jobs(self, site: Site) -> Iterator[Obj]:
+        yield from super().jobs(site)
+        if any(ref.name == "jobsets.jobset.x-k8s.io" for ref in site.record.refs()):
+            jobsets = JobKind("jobset.x-k8s.io/", "JobSet").unfinished(site)
+            yield from (job for job in jobsets if not owners(job))

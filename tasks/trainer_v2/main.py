@@ -1,0 +1,90 @@
+"""Kubeflow Trainer v2: TrainJob, JobSet beneath it, and the runtimes."""
+
+from collections.abc import Iterator
+
+from mlrack.component import ComponentLocation
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.gates import Probe
+from mlrack.kube.objects import Obj, containers, dig, ensure, name_of, named, pod_specs, select
+from mlrack.kube.ownership import is_ours
+from mlrack.kube.wait import Gate
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.preflight.neighbours import use_theirs
+from mlrack.site import Site
+from mlrack.tasks.volcano.main import PRIORITY_CLASS
+
+from .lifecycle import TrainerV2Rules
+
+NAMESPACE = "kubeflow-system"
+_MANAGER = "kubeflow-trainer-controller-manager"
+_SOURCES = ("trainer-v2", "trainer-v2-runtimes")
+_KINDS = ("TrainJob", "ClusterTrainingRuntime", "JobSet")
+_LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), _KINDS)
+
+
+@component("trainer_v2", "Trainer v2", sources=_SOURCES, rules=TrainerV2Rules(), location=_LOCATION)
+def install(site: Site) -> None:
+    objects = manifests(site)
+    if home := foreign_jobset(site):
+        use_theirs("JobSet", f"in {home}")
+        objects = [obj for obj in objects if not name_of(obj).startswith("jobset")]
+    if site.enabled("volcano"):
+        objects += _gang_scheduling(site, objects)
+    manager, runtimes = split_custom_resources(objects)
+    kubernetes.apply("manager", manager)
+    kubernetes.wait("it serves", READY, *_webhook_probes(site))
+    kubernetes.apply("runtimes", runtimes)
+
+
+def _webhook_probes(site: Site) -> list[Gate]:
+    # The shipped runtimes may bypass validation, so only a wrong one shows that it answers.
+    [runtime] = site.render("trainer_v2/probe.yaml.j2")
+    jobset = {**named("jobset.x-k8s.io/v1alpha2", "JobSet", "mlrack-probe", NAMESPACE), "spec": {}}
+    return [Probe(runtime, denied=True, controller=(NAMESPACE, _MANAGER)), Probe(jobset)]
+
+
+def foreign_jobset(site: Site) -> str | None:
+    """The namespace of a JobSet that was installed by itself. It is used, and left alone."""
+
+    def homes(group: str, *, even_ours: bool = False) -> Iterator[str]:
+        """By what its webhook is for. Its names depend on how it was installed."""
+        api, kind = "admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration"
+        for live in site.live.list(api, kind):
+            hooks = live.get("webhooks") or []
+            rules = (rule for hook in hooks for rule in hook.get("rules") or [])
+            groups = {name for rule in rules for name in rule["apiGroups"]}
+            if groups - {""} == {group} and (even_ours or not is_ours(live)):
+                to = dig(hooks[0], "clientConfig", "service")
+                if to and site.live.get("v1", "Service", to["name"], to["namespace"]):
+                    yield to["namespace"]
+
+    for home in homes("jobset.x-k8s.io"):
+        # One that lives beside a Trainer came with it, and is adopted with it.
+        if home not in homes("trainer.kubeflow.org", even_ours=True):
+            return home
+    return None
+
+
+def _gang_scheduling(site: Site, objects: list[Obj]) -> list[Obj]:
+    for manager in select(objects, "Deployment", _MANAGER):
+        # It looks for Volcano's CRDs only as it starts, so Volcano's arrival must restart it.
+        ensure(manager, "spec", "template", "metadata", "annotations")["mlrack/volcano"] = "true"
+    images = [
+        container["image"]
+        for runtime in select(objects, "ClusterTrainingRuntime", "torch-distributed")
+        for pod_spec in pod_specs(runtime)
+        for container in containers(pod_spec)
+    ]
+    if not images:
+        site.warn("trainer_v2_source has no runtime torch-distributed to base Volcano's on.")
+        return []
+    queues = site.settings.volcano_queues
+    return site.render(
+        "trainer_v2/volcano.yaml.j2",
+        image=images[0],
+        queue=queues[0].name if queues else "default",
+        priority_class=PRIORITY_CLASS,
+        manager=_MANAGER,
+        namespace=NAMESPACE,
+    )

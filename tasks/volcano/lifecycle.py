@@ -1,0 +1,48 @@
+"""Adopting and removing Volcano, and the jobs that stand on its queues."""
+
+from collections.abc import Iterator
+
+from mlrack.component import JobKind, Loss, Neighbour, Rules, unfinished_pods
+from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of, named, namespace_of
+from mlrack.site import Site
+
+NAMESPACE = "volcano-system"
+API = "scheduling.volcano.sh/v1beta1"
+SECRET = "volcano-admission-secret"
+
+
+class VolcanoRules(Rules):
+    main = "volcano-controllers"
+    singletons = (main, "volcano-admission", "volcano-scheduler")
+    neighbours = (
+        Neighbour(
+            "Volcano",
+            ("*vc-scheduler", "*vc-controller-manager", "*vc-webhook-manager"),
+            ("update queues/status.scheduling.volcano.sh",),
+        ),
+    )
+    job_kinds = (JobKind("batch.volcano.sh/", "Job"),)
+    runtime_objects = (
+        named("v1", "Secret", SECRET, NAMESPACE),
+        named(API, "Queue", "default"),
+        named(API, "Queue", "root"),
+    )
+
+    def jobs(self, site: Site) -> Iterator[Obj]:
+        yield from super().jobs(site)
+        yield from (p for p in unfinished_pods(site) if p["spec"].get("schedulerName") == "volcano")
+
+    def users(self, site: Site, ref: Ref) -> Iterator[Obj]:
+        if ref[:2] != (API.partition("/")[0], "Queue"):
+            return
+        groups = (g for g in site.live.list(API, "PodGroup") if dig(g, "spec", "queue") == ref.name)
+        names = {(namespace_of(group), name_of(group)) for group in groups}
+        for job in self.jobs(site):
+            noted = annotations(job)
+            named_queue = job["spec"].get("queue") or noted.get("scheduling.volcano.sh/queue-name")
+            group = (namespace_of(job), noted.get("scheduling.k8s.io/group-name"))
+            if named_queue == ref.name or group in names:
+                yield job
+
+    def loss(self, site: Site, ref: Ref) -> Loss | None:
+        return Loss("volcano_queues", f"Volcano's {ref}") if ref.kind == "Queue" else None

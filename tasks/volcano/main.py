@@ -1,0 +1,48 @@
+"""Volcano: the gang scheduler, its queues and the priority class for training."""
+
+from mlrack.component import ComponentLocation
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.gates import FieldIs, Probe
+from mlrack.kube.names import PRODUCES
+from mlrack.kube.objects import Obj, ensure, named, select
+from mlrack.kube.wait import Gate
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.site import Site
+from mlrack.tasks.common.capacity import as_quantities, capacity
+
+from .lifecycle import API, NAMESPACE, SECRET, VolcanoRules
+
+PRIORITY_CLASS = "training-priority"
+_CONTROLLERS = ("volcano-admission", "volcano-controllers", "volcano-scheduler")
+_LOCATION = ComponentLocation(NAMESPACE, _CONTROLLERS, ("Queue", "PodGroup"))
+
+
+@component("volcano", "Volcano", sources=("volcano",), rules=VolcanoRules(), location=_LOCATION)
+def install(site: Site) -> None:
+    controllers, resources = split_custom_resources(manifests(site))
+    for job in select(controllers, "Job", "volcano-admission-init"):
+        # Each run of it makes a new certificate, which running pods would not know.
+        ensure(job, "metadata", "annotations")[PRODUCES] = SECRET
+    priority = site.render("volcano/priority.yaml.j2", name=PRIORITY_CLASS)
+    kubernetes.apply("controllers", [named("v1", "Namespace", NAMESPACE), *controllers, *priority])
+
+    queue = {**named(API, "Queue", "mlrack-probe"), "spec": {"weight": 1}}
+    kubernetes.wait("it serves", READY, Probe(queue, controller=(NAMESPACE, "volcano-admission")))
+    # The scheduler makes it through the webhook, and every queue needs its parent.
+    kubernetes.wait("the default queue is open", _open([named(API, "Queue", "default")]))
+    kubernetes.apply("custom resources", resources)
+
+    kubernetes.after("gpu_operator")  # Capabilities are sized from the GPUs.
+    kubernetes.apply("queues", lambda: _queues(site))
+    kubernetes.wait("the queues are open", lambda: [_open(_queues(site))])
+
+
+def _queues(site: Site) -> list[Obj]:
+    everything = as_quantities(capacity(site))
+    queues = site.settings.volcano_queues
+    return site.render("volcano/queues.yaml.j2", queues=queues, everything=everything)
+
+
+def _open(queues: list[Obj]) -> Gate:
+    return FieldIs(queues, ("status", "state"), "Open")

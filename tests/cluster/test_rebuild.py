@@ -1,0 +1,193 @@
+"""The nightly rebuild, as the timers of `mlrack init` run it, and who hears of it."""
+
+import configparser
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from mlrack.kube.history import KEPT, note_run, read_history
+from mlrack.sandbox.hosts import host_tree
+from tests.support.clusters import mlrack_writes
+from tests.support.deploying import BIN, deploy, finish, kubectl, mlrack, new_site, start
+from tests.support.lab import admitted_job, is_running
+from tests.support.states import assert_same_state, claims, kill_after, state, work
+from tests.support.webhook import webhook
+
+REBUILD = (BIN / "mlrack", "rebuild", "inventory", "-y")
+KEYS = ("v1", "Secret", "mlpipeline-minio-artifact", "kubeflow")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return new_site(tmp_path_factory.mktemp("sites"), "our 100% site")
+
+
+@pytest.fixture(scope="module")
+def lab(module_deployed):
+    return module_deployed
+
+
+def unit(site, name):
+    parser = configparser.ConfigParser(strict=False)  # It reads %% as systemd does.
+    parser.read(site / "systemd" / name)
+    return parser
+
+
+def run_unit(sandbox, site, name, **data):
+    """Its outcome, and its report."""
+    service = unit(site, f"mlrack-{name}.service")["Service"]
+    folder = Path(service["WorkingDirectory"])
+    done = finish(start(sandbox, *shlex.split(service["ExecStart"]), cwd=folder, **data))
+    return done, json.loads((folder / "reports" / f"{name}.json").read_text())
+
+
+def metrics(file):
+    lines = file.read_text().splitlines()
+    return {name: float(value) for name, value in (s.split() for s in lines if s[0] != "#")}
+
+
+def controllers(sandbox):
+    found = sandbox.client().list("apps/v1", "Deployment")
+    return {each["metadata"]["name"]: each["metadata"]["uid"] for each in found}
+
+
+def host_files(sandbox):
+    trees = (host_tree(sandbox.folder, node).path("/etc") for node in sandbox.nodes)
+    return {path: path.lstat().st_mtime_ns for tree in trees for path in tree.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("slip", "named"),
+    [
+        ({"kueue_enabeld": True}, "kueue_enabeld"),
+        ({"volcano_source": "gone.yaml"}, "gone.yaml"),
+        ({"backup_folder": "deploy.py/backups"}, "backup_folder"),
+    ],
+)
+def test_a_rebuild_that_could_not_deploy_writes_nothing_and_is_heard_of(lab, site, slip, named):
+    writes = mlrack_writes(lab)
+    with webhook() as hook:
+        done, report = run_unit(lab, site, "rebuild", notify=hook.url, **slip)
+    assert (done.returncode, report["success"], mlrack_writes(lab)) == (1, False, writes)
+    [message] = hook.messages
+    assert "rebuild failed" in message["title"] and named in message["message"]
+
+
+def test_it_takes_down_and_brings_back_under_one_lock_and_keeps_data_and_hosts(lab, site, tmp_path):
+    client, file, writes = lab.client(), tmp_path / "mlrack.prom", len(mlrack_writes(lab))
+    before, old, hosts = state(lab), controllers(lab), host_files(lab)
+    data, secret = claims(lab), client.get(*KEYS)["data"]
+
+    done, report = run_unit(lab, site, "rebuild", metrics_file=file, notify="json://127.0.0.1:1")
+
+    assert done.returncode == 0, done.output
+    assert_same_state(lab, before)
+    assert (claims(lab), client.get(*KEYS)["data"], host_files(lab)) == (data, secret, hosts)
+    stayed = {name for name, uid in controllers(lab).items() if uid == old[name]}
+    assert stayed and all(name.startswith("gpu-operator") for name in stayed)
+    locking = [write for write in mlrack_writes(lab)[writes:] if "/mlrack-lock" in write]
+    assert [write.split()[0] for write in locking].count("delete") == 1
+    assert (report["format"], report["command"], report["success"]) == (1, "rebuild", True)
+    steps = [step["name"] for step in report["steps"]]
+    assert steps.index("Remove the components") < steps.index("Kueue") < steps.index("Verify")
+    queue = [c["action"] for c in report["changes"] if "gpu-clusterqueue" in c["subject"]]
+    assert queue[:2] == ["delete", "create"]
+    assert not any(value in json.dumps(report) for value in secret.values())
+    assert metrics(file)["mlrack_drift_changes"] == 0
+
+
+def test_the_drift_timer_tells_once_and_a_failure_keeps_the_last_figures(lab, site, tmp_path):
+    file = tmp_path / "mlrack.prom"
+    kubectl(lab, "delete", "priorityclass", "training-priority")
+    with webhook() as hook:
+        for _ in range(2):
+            assert (
+                run_unit(lab, site, "drift", metrics_file=file, notify=hook.url)[0].returncode == 2
+            )
+        good = metrics(file)
+        assert deploy(lab, kueue_enabeld=True, metrics_file=file, notify=hook.url).returncode == 1
+    assert [message["type"] for message in hook.messages] == ["warning", "failure"]
+    assert "PriorityClass/training-priority" in hook.messages[0]["message"]
+    assert good["mlrack_drift_changes"] == good['mlrack_last_run_success{command="plan"}'] == 1
+    assert metrics(file).items() >= {
+        *good.items(),
+        ('mlrack_last_run_success{command="deploy"}', 0),
+    }
+
+
+def test_while_a_job_runs_it_only_converges(lab, site):
+    client, old = lab.client(), controllers(lab)
+    *_, pod = admitted_job(client, cluster_queue="gpu-clusterqueue")
+    done, report = run_unit(lab, site, "rebuild")
+    assert (done.returncode, report["success"]) == (3, True), done.output
+    assert "PyTorchJob/ml-jobs/train" in done.stdout
+    assert controllers(lab) == old and is_running(client, pod)
+    assert client.get("scheduling.k8s.io/v1", "PriorityClass", "training-priority")
+
+
+@pytest.mark.parametrize(
+    "point",
+    [
+        "/deployments/kueue-controller-manager",
+        *(pytest.param(writes, marks=pytest.mark.slow) for writes in range(3, 200, 22)),
+    ],
+)
+def test_the_next_run_finishes_one_that_was_killed_and_the_history_shows_both(deployed, point):
+    before, data = state(deployed), claims(deployed)
+    kill_after(deployed, REBUILD, point)
+
+    done = finish(start(deployed, *REBUILD))
+
+    assert done.returncode == 0, done.output
+    assert_same_state(deployed, before)
+    assert claims(deployed) == data
+    writes = work(deployed)
+    runs = json.loads(mlrack(deployed, "history", "inventory", "--json").stdout)["runs"]
+    outcomes = [(run["command"], run["success"]) for run in runs]
+    assert outcomes == [("deploy", True), ("rebuild", None), ("rebuild", True)]
+    assert runs[0]["changes"]["kueue"] and "@" in runs[0]["who"] and work(deployed) == writes
+
+
+def test_what_might_not_come_back_is_not_taken_down(deployed):
+    client = deployed.client()
+    [mysql] = client.list("v1", "Pod", "kubeflow", labels="app=mysql")
+    kubectl(deployed, "cordon", mysql["spec"]["nodeName"])
+    ignored = [{"kind": "Deployment", "name": "volcano-scheduler", "fields": ["spec.replicas"]}]
+    image = [{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "a/b:1"}]
+    patch = {"target": {"kind": "Deployment"}, "operations": image}
+
+    done = mlrack(deployed, "rebuild", "inventory", ignore_fields=ignored, trainer_v1_patches=patch)
+
+    assert done.returncode == 1 and "Give -y" in done.output and mlrack_writes(deployed) == []
+    for words in (
+        "Pipelines is converged in place: Deployment/kubeflow/",
+        "Volcano is converged in place: what `ignore_fields` names",
+        "Trainer v1 is converged in place: it gets images",
+    ):
+        assert words in done.output
+
+
+def test_a_backup_comes_first_and_nothing_is_taken_down_without_one(deployed, tmp_path):
+    old = controllers(deployed)
+    failed = finish(start(deployed, *REBUILD, backup_folder=tmp_path))  # No MySQL runs here.
+    assert failed.returncode == 1 and controllers(deployed) == old, failed.output
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_history_is_bounded_and_outlives_damage(lab):
+    client = lab.client()
+    kubectl(lab, "-n", "kube-system", "patch", "cm", "mlrack-history", "-p", '{"data": null}')
+    assert "No run has changed" in mlrack(lab, "history", "inventory").stdout
+    run = {"started": "", "who": "", "command": "", "success": True, "changes": {}, "error": None}
+    for number in range(1, KEPT + 3):
+        note_run(client, {"id": number, **run})
+    assert [run["id"] for run in read_history(client)] == list(range(3, KEPT + 3))
+
+
+@pytest.mark.parametrize("name", ["drift", "rebuild"])
+def test_each_timer_has_a_schedule_and_takes_its_commands_answer_for_success(site, name):
+    assert unit(site, f"mlrack-{name}.timer")["Timer"]["OnCalendar"]
+    status = unit(site, f"mlrack-{name}.service")["Service"]["SuccessExitStatus"]
+    assert status == {"drift": "2", "rebuild": "3"}[name]

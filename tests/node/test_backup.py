@@ -1,0 +1,340 @@
+"""Backup and restore with real MySQL and SeaweedFS. The tests share one Pipelines, and each leaves
+it holding the same data."""
+
+import gzip
+import io
+import json
+import os
+import pty
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mlrack.backup.artifacts import _Key
+from mlrack.kube.objects import dig, is_true, named, select
+from mlrack.kube.record import RECORD, read_record
+from tests.support.backups import FORMAT_1, write_format_1
+from tests.support.clusters import eventually
+from tests.support.data_stores import INVENTORY, NAMESPACE, DataStores
+from tests.support.deploying import ROOT, STANDINS, finish
+
+SECRETS = ("mysql-secret", "mlpipeline-minio-artifact")
+ROWS = r"""
+INSERT mlpipeline.pipelines VALUES ('ours');
+CREATE DATABASE metadb;
+CREATE TABLE metadb.Artifact (id int PRIMARY KEY AUTO_INCREMENT, uri longtext, raw blob);
+INSERT metadb.Artifact (uri, raw) VALUES
+    ('it''s "日本" 😀\n\\! exit\n-- Dump completed on', x'00ff0d0a5c27'), (NULL, ''),
+    (REPEAT('\'', 700000), NULL);
+CREATE DATABASE `--a ``b`` $(c)`;
+CREATE TABLE `--a ``b`` $(c)`.`t``;` AS SELECT 1.5e0 AS x;
+"""
+READ_ROWS = """
+SELECT * FROM mlpipeline.pipelines; SELECT * FROM mlpipeline.experiments;
+SELECT id, SHA(uri), HEX(raw) FROM metadb.Artifact; SELECT * FROM `--a ``b`` $(c)`.`t``;`;
+"""
+KEYS = [
+    "a+b c",
+    "100%2F",
+    "日本/😀",
+    "?x=1&y#z",
+    "'\"`$(x);",
+    "a\nb\t\x01",
+    "-rf",
+    " ",
+    "x/" * 99 + "y",
+]
+PLAIN = {"content-type": "application/octet-stream"}
+DESCRIBED = {"content-type": "text/csv", "content-encoding": "gzip", "x-amz-meta-by": "Zoë 日本"}
+OBJECTS = {
+    **{("mlpipeline", key): (key.encode(), PLAIN) for key in KEYS},
+    ("mlpipeline", "empty"): (b"", PLAIN),
+    ("mlpipeline", "folder/"): (b"", PLAIN),
+    ("mlpipeline", "table.csv"): (gzip.compress(b"1,2\n" * 99), DESCRIBED),
+    ("mlpipeline", "in/three/parts"): (random.Random(1).randbytes(11 << 20), PLAIN),
+}
+BUCKETS = ["mlpipeline", "unused"]
+
+
+@pytest.fixture(scope="module")
+def stores(node, tmp_path_factory):
+    stores = DataStores(node, tmp_path_factory.mktemp("stores"))
+    try:
+        stores.install()
+        stores.sql(ROWS)
+        stores.rows = stores.sql(READ_ROWS)
+        with stores.s3() as s3:
+            for bucket in BUCKETS:
+                s3.make_bucket(bucket)
+            for (bucket, key), (data, headers) in OBJECTS.items():
+                content, kind = io.BytesIO(data), headers["content-type"]
+                others = {k: v for k, v in headers.items() if k != "content-type"}
+                s3.put_object(
+                    bucket, _Key(key), content, len(data), kind, others, num_parallel_uploads=1
+                )
+        yield stores
+    finally:
+        stores.remove()
+
+
+@pytest.fixture(scope="module")
+def made(stores):
+    with socket.socket() as deaf, pytest.MonkeyPatch.context() as patch:
+        deaf.bind(("127.0.0.1", 0))
+        for name in ("http_proxy", "HTTP_PROXY", "AWS_ENDPOINT_URL"):
+            patch.setitem(stores.environment, name, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            patch.setitem(stores.environment, name, "unrelated")
+        done = succeeds(stores.mlrack("backup", stores.folder / "backups"))
+    done.path = Path(done.stdout.strip())
+    done.secrets = [stores.secret(name) for name in SECRETS]
+    return done
+
+
+def succeeds(done):
+    assert done.returncode == 0, done.output
+    return done
+
+
+def refused(stores, run):
+    """The output of a command that fails, and writes nothing but its lock."""
+    start = stores.node.audit_log.stat().st_size
+    done = run()
+    assert done.returncode == 1, done.output
+    events = map(json.loads, stores.node.audit_log.read_bytes()[start:].split(b"\n")[:-1])
+    writes = [
+        event["requestURI"]
+        for event in events
+        if event.get("userAgent", "").startswith("mlrack/")
+        and event["verb"] in ("create", "update", "patch", "delete")
+        and not re.search("/leases|mlrack-history|dryRun|reviews", event["requestURI"])
+    ]
+    assert writes == []
+    return " ".join(done.output.split())
+
+
+def objects(stores):
+    found = {}
+    with stores.s3() as s3:
+        for bucket in (each.name for each in s3.list_buckets()):
+            for key in [each.object_name for each in s3.list_objects(bucket, recursive=True)]:
+                answer = s3.get_object(bucket, _Key(key))
+                headers = {k: answer.headers[k] for k in DESCRIBED if k in answer.headers}
+                headers = {k: v.encode("latin-1").decode() for k, v in headers.items()}
+                found[bucket, key] = answer.read(decode_content=False), headers
+        assert [each.name for each in s3.list_buckets()] == BUCKETS
+    return found
+
+
+def assert_whole(stores):
+    assert stores.sql(READ_ROWS) == stores.rows
+    assert objects(stores) == OBJECTS
+    assert stores.deployment("ml-pipeline")["status"]["readyReplicas"] == 1
+
+
+def test_a_backup_is_private_and_says_what_it_lacks(stores, made):
+    assert made.path.stat().st_mode & 0o777 == 0o700
+    assert {file.stat().st_mode & 0o777 for file in made.path.iterdir()} == {0o600}
+    assert "Saving 13 artifacts: 11.5 MB" in made.stderr
+    assert "Users' own claims are not in a backup" in made.stderr
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=made.path, check=True)
+    seen = made.output + stores.node.audit_log.read_text()
+    assert made.secrets[0]["password"] not in seen and made.secrets[1]["secretkey"] not in seen
+
+
+def test_a_cut_off_backup_is_refused(stores, made, tmp_path):
+    copy = shutil.copytree(made.path, tmp_path / "copy")
+    os.truncate(copy / "artifacts.tar", 5 << 20)
+    said = refused(stores, lambda: stores.mlrack("restore", copy, "--overwrite"))
+    assert "is not a whole backup: artifacts.tar has 5242880 bytes of" in said
+
+    os.truncate(copy / "artifacts.tar", (made.path / "artifacts.tar").stat().st_size)
+    said = refused(stores, lambda: stores.mlrack("restore", copy, "--overwrite"))
+    assert "artifacts.tar does not match its checksum" in said
+
+
+def test_data_is_not_overwritten_unasked(stores, made):
+    said = refused(stores, lambda: stores.mlrack("restore", made.path.parent))
+    assert "metadb.Artifact, mlpipeline.pipelines" in said and "and 10 more" in said
+    assert "--overwrite" in said
+
+
+def test_a_full_disk_stops_the_upgrade_and_leaves_no_backup(stores, tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path], check=True)
+    try:
+        upgrade = {"stack_release": "2026.08", "backup_folder": tmp_path}
+        said = refused(stores, lambda: stores.deploy(**upgrade))
+        assert "upgrade has not begun" in said and "No space left on device" in said
+        assert list(tmp_path.iterdir()) == []
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_after_the_loss_of_all_data_a_restore_brings_back_rows_and_objects(stores, made):
+    succeeds(stores.mlrack("uninstall", "-y", "--delete-data"))
+    bare = Path(succeeds(stores.mlrack("backup", stores.folder / "bare")).stdout.strip())
+    assert {file.name for file in bare.iterdir()} == {"backup.json", "cluster.json", "SHA256SUMS"}
+    stores.release = "2026.08"
+    stores.install()
+    assert stores.sql("SHOW DATABASES LIKE 'metadb'") == b""
+    secrets = [stores.secret(name) for name in SECRETS]
+    assert all(new != old for new, old in zip(secrets, made.secrets, strict=True))
+
+    succeeds(stores.mlrack("restore", made.path))
+
+    assert_whole(stores)
+    assert [stores.secret(name) for name in SECRETS] == secrets
+    # The backup's start, and the one after the restore. The last write at its stop came before.
+    assert stores.sql("SELECT * FROM mlpipeline.db_statuses").split() == [b"1", b"1"]
+    succeeds(stores.mlrack("plan"))
+
+
+@pytest.mark.slow
+def test_a_killed_restore_holds_off_others_and_is_finished_by_the_next(stores, made):
+    def kill_at(words, *options, then=lambda: True):
+        killed = stores.start("mlrack", "restore", INVENTORY, made.path, *options)
+        next(line for line in killed.stderr if line.startswith(words))
+        eventually(then)
+        killed.kill()
+        killed.communicate()
+
+    stores.sql("DELETE FROM metadb.Artifact; CREATE TABLE metadb.newer (x int)")
+    kill_at("Restoring the database", "--overwrite")
+    assert stores.deployment("ml-pipeline")["spec"]["replicas"] == 0
+    for other in (stores.deploy, lambda: stores.mlrack("backup", made.path.parent)):
+        assert f"The restore of {made.path.name} has not ended" in refused(stores, other)
+
+    kill_at("Restoring 13 artifacts")
+    kill_at(
+        "Starting ml-pipeline", then=lambda: stores.deployment("ml-pipeline")["spec"]["replicas"]
+    )
+    assert "has loaded all the data" in succeeds(stores.mlrack("restore", made.path)).output
+
+    assert_whole(stores)
+    assert stores.sql("SHOW TABLES IN metadb") == b"Artifact\n"
+    assert "restore" not in read_record(stores.client).notes
+    succeeds(stores.mlrack("plan"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_backup_is_no_backup_and_the_next_clears_it_away(stores, tmp_path, number):
+    killed = stores.start("mlrack", "backup", INVENTORY, tmp_path)
+    next(line for line in killed.stderr if line.startswith("Saving the database"))
+    killed.send_signal(number)
+    assert finish(killed).returncode != 0
+    assert len(list(tmp_path.iterdir())) == (number == signal.SIGKILL)
+    assert "There is no backup" in refused(stores, lambda: stores.mlrack("restore", tmp_path))
+
+    done = succeeds(stores.mlrack("backup", backup_folder=tmp_path))
+    assert list(tmp_path.iterdir()) == [Path(done.stdout.strip())]
+
+
+@pytest.mark.slow
+def test_lost_credentials_and_a_lost_record_come_back(stores, tmp_path):
+    succeeds(stores.mlrack("backup", tmp_path))
+    record, secrets = read_record(stores.client), [stores.secret(name) for name in SECRETS]
+    stores.client.delete(stores.client.read(RECORD))
+    for name in SECRETS:
+        stores.client.delete(named("v1", "Secret", name, NAMESPACE))
+    assert "--credentials-only" in refused(stores, stores.deploy)
+
+    succeeds(stores.mlrack("restore", tmp_path, "--credentials-only"))
+
+    assert read_record(stores.client) == record
+    assert [stores.secret(name) for name in SECRETS] == secrets
+    succeeds(stores.mlrack("plan"))
+
+
+@pytest.mark.slow
+def test_a_wrong_password_is_named(stores, tmp_path):
+    secret = stores.client.get("v1", "Secret", SECRETS[0], NAMESPACE)
+    stores.client.patch(secret, {"stringData": {"password": "another"}})
+    try:
+        said = refused(stores, lambda: stores.mlrack("backup", tmp_path))
+    finally:
+        stores.client.patch(secret, {"data": secret["data"]})
+    assert "Access denied" in said and "Secret/kubeflow/mysql-secret" in said
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_holds_off_a_restore(stores, made):
+    standins = yaml.safe_load_all(Path(STANDINS["pipelines_source"]).read_text())
+    [definition] = map(stores.client.apply, select(standins, "CustomResourceDefinition"))
+    try:
+        eventually(lambda: is_true(stores.client.reread(definition), "Established"))
+        stores.client.create(named("argoproj.io/v1alpha1", "Workflow", "training", NAMESPACE))
+        said = refused(stores, lambda: stores.mlrack("restore", made.path, "--overwrite"))
+    finally:
+        stores.client.delete(definition)
+    assert "would write meanwhile: training" in said
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_bar(stores, tmp_path):
+    ours, theirs = pty.openpty()
+    command = stores.command("mlrack", "backup", INVENTORY, tmp_path)
+    environment = {**stores.environment, "TERM": "xterm"}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 9999):
+                shown += chunk
+    assert process.returncode == 0 and "━" in shown.decode() and b"/11.5 MB" in shown
+
+
+@pytest.mark.slow
+def test_format_1_is_restored(stores, tmp_path):
+    succeeds(stores.mlrack("restore", write_format_1(tmp_path), "--overwrite"))
+    assert stores.sql("SELECT * FROM frozen.runs; DROP DATABASE frozen") == b"first\n"
+    with stores.s3() as s3:
+        assert s3.get_object("mlpipeline", "runs/1 +.txt").read() == FORMAT_1["artifact"]
+        s3.remove_object("mlpipeline", "runs/1 +.txt")
+    assert_whole(stores)
+
+
+@pytest.mark.slow
+def test_an_upgrade_makes_a_backup_first_which_is_the_way_back(stores, made, tmp_path):
+    def start_afresh():
+        succeeds(stores.mlrack("uninstall", "-y", "--delete-data"))
+        stores.release = "2026.03"
+        stores.install()
+
+    start_afresh()
+    succeeds(stores.mlrack("restore", made.path))
+    upgrade = {"stack_release": "2026.08", "backup_folder": tmp_path}
+    assert "run a backup" in " ".join(stores.mlrack("plan", **upgrade).output.split())
+    assert list(tmp_path.iterdir()) == []
+    for _ in range(2):
+        succeeds(stores.deploy(**upgrade))
+    [before] = tmp_path.iterdir()
+    [server] = dig(stores.deployment("ml-pipeline"), "spec", "template", "spec", "containers")
+    assert server["image"].endswith(":2.17.0")
+    succeeds(stores.mlrack("backup", **upgrade))
+
+    start_afresh()
+    said = refused(stores, lambda: stores.mlrack("restore", tmp_path))
+    assert "The backup is of Pipelines 2.17.0, whose database 2.15.0 cannot read" in said
+    succeeds(stores.mlrack("restore", before))
+    assert_whole(stores)
+
+    # As in a rebuild: only the backup from before the uninstall lets the upgrade go ahead.
+    succeeds(stores.mlrack("uninstall", "-y"))
+    assert "is out of reach" in refused(stores, lambda: stores.mlrack("backup", tmp_path))
+    rest = succeeds(stores.mlrack("backup", tmp_path / "off", pipelines_enabled=False))
+    assert "switched off" in rest.output and "no Pipelines data" in rest.output
+    elsewhere = {**upgrade, "backup_folder": tmp_path / "empty"}
+    assert "backup_folder=null" in refused(stores, lambda: stores.deploy(**elsewhere))
+    assert before.name in succeeds(stores.deploy(**upgrade)).output
+    stores.release = "2026.08"
+    assert_whole(stores)

@@ -1,0 +1,138 @@
+"""Backups on disk: which open, which are refused, and which are thinned out."""
+
+import json
+import os
+import random
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from mlrack import backup
+from mlrack.backup.artifacts import saved_sizes
+from mlrack.backup.layout import Backup, find
+from mlrack.backup.thinning import thin_out
+from mlrack.errors import MlrackError
+from mlrack.settings import load_settings
+from mlrack.site import Site
+from tests.support.backups import FORMAT_1, write_format_1
+
+
+def checked(path):
+    found = find(path)
+    found.verify(lambda count: None)
+    return found
+
+
+def on_day(folder, day, **more):
+    """Day 0 is a Monday."""
+    created = datetime(2026, 3, 2, tzinfo=UTC) + timedelta(days=day)
+    return write_format_1(folder, created.isoformat(), **more)
+
+
+def thinned(made, **data):
+    site = Site(load_settings(data))
+    thin_out(site, Backup.open(made))
+    return set(made.parent.iterdir()), site.warnings
+
+
+def test_format_1_opens(tmp_path):
+    found = checked(write_format_1(tmp_path))
+    assert found.manifest.pipelines == "2.15.0"
+    assert found.cluster_state().model_dump(mode="json") == FORMAT_1["cluster"]
+    with found.read("artifacts.tar") as file:
+        assert saved_sizes(file) == {("mlpipeline", "runs/1 +.txt"): 13}
+
+
+def test_a_newer_format_is_refused_whatever_else_it_holds(tmp_path):
+    (tmp_path / "backup.json").write_text(json.dumps({"format": 2, "files": "elsewhere"}))
+    with pytest.raises(MlrackError, match="has format 2: a newer mlrack wrote it"):
+        find(tmp_path)
+
+
+def test_any_damage_is_found(tmp_path):
+    chance, path = random.Random(13), write_format_1(tmp_path)
+    for file in sorted(path.iterdir()):
+        whole = file.read_bytes()
+        for at in (0, len(whole) - 1, *chance.sample(range(len(whole)), 40)):
+            flipped = whole[:at] + bytes([whole[at] ^ 1 << chance.randrange(8)]) + whole[at + 1 :]
+            for damaged in (whole[:at], flipped):
+                file.write_bytes(damaged)
+                with pytest.raises(MlrackError, match=r"is not a whole backup|has format"):
+                    checked(path)
+        file.unlink()
+        with pytest.raises(MlrackError, match=f"{file.name} is missing"):
+            checked(path)
+        file.write_bytes(whole)
+    assert checked(path).path == path
+
+
+@pytest.mark.parametrize("text", ["[]", "[" * 100_000, " " * (17 << 20)], ids=len)
+def test_a_manifest_that_is_none_is_refused(tmp_path, text):
+    (tmp_path / "backup.json").write_text(text)
+    with pytest.raises(MlrackError, match="is not a whole backup"):
+        find(tmp_path)
+
+
+def test_a_folder_stands_for_its_newest_backup_only(tmp_path):
+    with pytest.raises(MlrackError, match="There is no backup in"):
+        find(tmp_path)
+    newest, _ = on_day(tmp_path, 1), on_day(tmp_path, 0)
+    assert find(tmp_path).path == newest
+    os.truncate(newest / "database.sql.gz", 3)
+    with pytest.raises(MlrackError, match=r"database\.sql\.gz has 3 bytes"):
+        find(tmp_path)
+    on_day(tmp_path, 2, cluster="ffffffff")
+    with pytest.raises(MlrackError, match="several clusters"):
+        find(tmp_path)
+
+
+def test_the_newest_stay_with_one_a_week_and_the_last_of_each_version(tmp_path):
+    days = [on_day(tmp_path, d, version="2.15.0" if d < 3 else "2.17.0") for d in range(45)]
+    left, warnings = thinned(days[-1])
+    assert left == {days[day] for day in (2, 27, 34, *range(38, 45))}
+    assert warnings == []
+
+
+def test_the_new_backup_stays_though_the_clock_went_back(tmp_path):
+    made, _, newest = (on_day(tmp_path, day) for day in range(3))
+    assert thinned(made, backup_keep=1)[0] == {made, newest}
+
+
+def test_only_whole_backups_of_this_cluster_are_deleted_or_counted(tmp_path):
+    folder = tmp_path / "backups"
+    folder.mkdir()
+    doomed, damaged, added_to, renamed, kept, cut_off, made = (
+        on_day(folder, hour / 24) for hour in range(7)
+    )
+    (damaged / "cluster.json").write_bytes((damaged / "cluster.json").read_bytes()[::-1])
+    (added_to / "notes.txt").touch()
+    renamed.rename(folder / "before the move")
+    os.truncate(cut_off / "artifacts.tar", 9)
+    on_day(folder, -1, cluster="0123abcd-another")
+    linked = on_day(tmp_path, 0.01)
+    (folder / linked.name).symlink_to(linked)
+    shutil.copytree(kept, folder / "mlrack-20260302T000001Z-0123abcd")
+    before = set(folder.iterdir())
+
+    left, warnings = thinned(made, backup_keep=2)
+
+    assert left == before - {doomed}
+    assert len(warnings) == 2 and "did not write" in warnings[0] and "checksum" in warnings[1]
+
+
+def test_the_folder_is_checked_without_a_trace(tmp_path):
+    backup.check(load_settings({}))
+    backup.check(load_settings({"backup_folder": tmp_path / "not" / "yet"}))
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to("unmounted")
+    for name in ("file", "file/below", "link/below"):
+        with pytest.raises(MlrackError, match=r"Cannot write to .* \(backup_folder\)"):
+            backup.check(load_settings({"backup_folder": tmp_path / name}))
+
+
+def test_without_a_folder_none_is_made():
+    assert backup.make_backup(Site(load_settings({}))) is None
+    with pytest.raises(MlrackError, match="backup_folder"):
+        load_settings({"backup_folder": ""})
