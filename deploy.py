@@ -7,6 +7,7 @@ from mlrack.tasks import (
     kueue,
     local_path,
     logins,
+    nodes,
     pipelines,
     shared_storage,
     teams,
@@ -26,6 +27,7 @@ hosts.nvidia_runtime()
 # A component whose line you drop is left as it is. `NAME_enabled = False` removes it.
 with together():  # Their images are pulled at the same time.
     gpu_operator.install()
+    nodes.install()
     local_path.install()
     volcano.install()
     trainer_v1.install()

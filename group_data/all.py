@@ -24,6 +24,10 @@ stack_release = "2026.08"
 # A fixed quota instead. What is left out is still sized from the nodes.
 # cluster_queues = [{"name": "gpu-clusterqueue", "quota": {"gpu": {"gpu": 4, "memory": "256Gi"}}}]
 
+# A flavor for each GPU model, so that a job can ask for an H100. A group's own driver, sharing,
+# labels and taints go in group_data/GROUP.py: see docs/nodes.md.
+# flavors_by_model = True
+
 # A namespace, a quota, roles and a queue for each group: see docs/teams.md. To remove the last
 # one, write `teams = []`. A setting that is merely missing takes nothing away.
 # teams = [

@@ -23,5 +23,5 @@ gpu_nodes = (
 # The nodes without a GPU.
 workers = (["worker-1.example.com"], _ssh)
 
-# Groups of your own can be named in `gpu_sharing` and in --limit.
+# A group of your own can have its settings in group_data/GROUP.py, and a flavor: see docs/nodes.md.
 notebooks = ["gpu-2.example.com"]

@@ -15,7 +15,8 @@ from mlrack.images import adjust_images
 from mlrack.kube.client import Client
 from mlrack.kube.live import Live
 from mlrack.kube.masking import mask_text
-from mlrack.kube.objects import Obj
+from mlrack.kube.nodes import HOST
+from mlrack.kube.objects import Obj, annotations, name_of
 from mlrack.kube.record import Record, read_record, write_record
 from mlrack.kube.wait import Waiter
 from mlrack.settings import Settings
@@ -31,8 +32,20 @@ class Machine:
     node: str | None
     groups: frozenset[str]
     settings: Settings
-    #: None for a host that is unreachable or outside --limit.
+    #: None for a host that is unreachable, drained or outside --limit.
     facts: HostFacts | None
+
+
+@dataclass(frozen=True)
+class Member:
+    """A node, with what the inventory says of it."""
+
+    name: str
+    #: Empty when rendering without a cluster.
+    obj: Obj
+    machine: Machine | None
+    #: None for one that the inventory leaves out, and that is left as it is.
+    settings: Settings | None
 
 
 class Site:
@@ -45,6 +58,8 @@ class Site:
         """With no cluster, it renders as for an empty one."""
         self.settings = settings
         self.machines = machines or []
+        #: The inventory's other hosts, whose nodes have been retired.
+        self.retired: list[str] = []
         self.live = Live(cluster)
         self.warnings: list[str] = []
         self.on_warning: Callable[[str], None] = lambda text: None
@@ -70,6 +85,22 @@ class Site:
     @property
     def nodes(self) -> list[Obj]:
         return self.live.list("v1", "Node")
+
+    def members(self, nodes: list[Obj] | None = None) -> list[Member]:
+        """By name. An inventory that does not list the machines for jobs speaks for all."""
+        if not (nodes := self.nodes if nodes is None else nodes):
+            return [Member(each.name, {}, each, each.settings) for each in self.machines]
+        machines = {machine.node: machine for machine in self.machines}
+        group = "gpu_nodes" if self.enabled("gpu_operator") else "workers"
+        lists_nodes = any(machine.groups & {group, "gpu_nodes"} for machine in self.machines)
+
+        def member(node: Obj) -> Member:
+            if machine := machines.get(name_of(node)):
+                return Member(name_of(node), node, machine, machine.settings)
+            left_out = lists_nodes or HOST in annotations(node)
+            return Member(name_of(node), node, None, None if left_out else self.settings)
+
+        return list(map(member, sorted(nodes, key=name_of)))
 
     @cached_property
     def mirror(self) -> Path | None:

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from mlrack.kube.objects import Obj, dig, name_of
+from mlrack.kube.nodes import HOST
+from mlrack.kube.objects import Obj, annotations, dig, name_of
 from mlrack.site import Machine
 
 
@@ -78,6 +79,7 @@ def _short(names: set[str]) -> set[str]:
 _CLUES: tuple[tuple[Callable[[Machine], set[str]], Callable[[Obj], set[str]]], ...] = (
     (_host_id, _node_id),
     (_host_names, _node_names),
+    (lambda machine: {machine.name}, lambda node: {annotations(node).get(HOST, "")}),
     (_host_addresses, lambda node: _addresses(node, "InternalIP", "ExternalIP")),
     (lambda machine: _short(_host_names(machine)), lambda node: _short(_node_names(node))),
 )

@@ -15,6 +15,7 @@ _COMMANDS = {
     "doctor": "Say why something does not work.",
     "uninstall": "Remove the platform, and keep its data.",
     "rebuild": "Check, back up, uninstall, deploy and verify.",
+    "node": "Drain a node, return it, or retire it.",
     "history": "List the last runs that changed something or failed.",
     "backup": "Back up Pipelines' data, the credentials and the record.",
     "restore": "Bring a backup back.",

@@ -32,4 +32,4 @@ def confirm(question: str) -> None:
         if click.confirm(question, err=True):
             return
     hint = "" if sys.stdin.isatty() else "Give -y where nobody can answer."
-    raise MlrackError("Nothing was removed.", hint)
+    raise MlrackError("Nothing was changed.", hint)

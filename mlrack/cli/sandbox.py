@@ -41,12 +41,17 @@ def up(gpu_nodes: int | None, pod_start: float | None, mixed_runtimes: bool) -> 
 
 
 @command.command()
+@click.argument("node")
+@click.argument("power", type=click.Choice(["on", "off"]))
+def switch(node: str, power: str) -> None:
+    """Switch a machine off or on, to rehearse a repair."""
+    _running().switch(node, on=power == "on")
+
+
+@command.command()
 def env() -> None:
     """Print shell exports that point kubectl at the sandbox."""
-    sandbox = Sandbox()
-    if not sandbox.running:
-        raise MlrackError("The sandbox is not running.", "Start it with `mlrack sandbox up`.")
-    click.echo(f"export KUBECONFIG={shlex.quote(str(sandbox.kubeconfig))}")
+    click.echo(f"export KUBECONFIG={shlex.quote(str(_running().kubeconfig))}")
     click.echo(f'export PATH={shlex.quote(str(program("kubectl").parent))}:"$PATH"')
 
 
@@ -55,3 +60,9 @@ def down() -> None:
     """Stop the sandbox and remove its state."""
     removed = Sandbox().down()
     click.echo("The sandbox is stopped and removed." if removed else "There is no sandbox.")
+
+
+def _running() -> Sandbox:
+    if not (sandbox := Sandbox()).running:
+        raise MlrackError("The sandbox is not running.", "Start it with `mlrack sandbox up`.")
+    return sandbox

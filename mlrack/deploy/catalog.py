@@ -14,7 +14,7 @@ from mlrack.settings.model import with_components
 # A namespace that several components ship is labelled as the first one's. So that no label ever
 # changes, this order is fixed, and further components follow by name.
 _RELEASED = (
-    *("gpu_operator", "local_path", "volcano", "trainer_v1", "trainer_v2", "kueue"),
+    *("gpu_operator", "nodes", "local_path", "volcano", "trainer_v1", "trainer_v2", "kueue"),
     *("teams", "logins", "shared_storage", "pipelines"),
 )
 #: What `@component` has made, by name.

@@ -40,6 +40,8 @@ class Loading(BaseStateCallback):
     named: set[str] = field(default_factory=set)
     #: The blocks that preflight has passed.
     checked: set[tuple[str, ...]] = field(default_factory=set)
+    #: The node that `mlrack node return` is about to bring back.
+    returning: str = ""
     concluded: bool = False
     error: str = ""
 
@@ -88,7 +90,7 @@ def _open(state: State) -> Run:
     know_callers()
     report_on_exit(state, partial(print_verdict, state))
     exit_on_signals()
-    run = Run(state, catalog.settings_model(), catalog.components)
+    run = Run(state, catalog.settings_model(), catalog.components, returning=loading().returning)
     state.add_callback_handler(loading())
     if run.leader is None:
         logger.warning("--limit leaves out the control plane, so only host steps run.")

@@ -42,6 +42,7 @@ def open_run(
     *,
     need_cluster: bool = True,
     plan: bool = False,
+    returning: str = "",
 ) -> Iterator[Run]:
     """A run in pyinfra's Prepare stage. Hosts that do not connect are in `state.failed_hosts`.
 
@@ -55,6 +56,7 @@ def open_run(
         sys.path.append(state.cwd)
     ctx_state.set(state)
     ctx_config.set(config)
+    loading().returning = returning
     run, error = None, "It was interrupted."
     try:
         if Path("config.py").is_file():

@@ -14,7 +14,8 @@ from mlrack.deploy import catalog
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
 from mlrack.kube.masking import mask_message
-from mlrack.kube.objects import Obj, Ref, dig
+from mlrack.kube.nodes import drain_state
+from mlrack.kube.objects import Obj, Ref, dig, name_of
 from mlrack.kube.pods import last_seen, log_tail, with_secrets
 from mlrack.kube.record import Record, read_record
 from mlrack.kube.transport import ApiError
@@ -140,6 +141,10 @@ class ClusterSnapshot:
         index = self.once(("index", kind), lambda: {Ref.of(o)[2:]: o for o in self.all(kind)})
         return index.get((namespace, name))
 
+    def is_drained(self, node: str | None) -> bool:
+        """What is wrong there is being seen to."""
+        return node in self._drained
+
     def get(self, kind: str, name: str, namespace: str) -> Obj | None:
         """One request for one object: for ConfigMaps and Secrets with fixed names."""
         key = ("get", kind, name, namespace)
@@ -205,6 +210,10 @@ class ClusterSnapshot:
                 raise
             self.could_not_check(error.cause)
             return listing(self._namespace)
+
+    @cached_property
+    def _drained(self) -> set[str]:
+        return {name_of(node) for node in self.readable("Node") if drain_state(node)}
 
     @cached_property
     def _events(self) -> dict[str, list[Obj]]:

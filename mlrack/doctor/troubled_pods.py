@@ -198,6 +198,8 @@ def _troubled_pods(cluster: ClusterSnapshot) -> Iterator[TroubledPod]:
     for pod in pods:
         if is_deleted(pod) or not pod_trouble(pod):
             continue
+        if cluster.is_drained(pod["spec"].get("nodeName")):
+            continue
         replaced = newest.get(owner_of(pod), "") > pod["metadata"]["creationTimestamp"]
         if has_ended(pod) and (replaced or not is_recent(cluster, pod)):
             continue

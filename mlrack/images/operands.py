@@ -73,7 +73,8 @@ def _suffixes(policy: Obj, nodes: Sequence[Obj], precompiled: bool) -> Iterator[
         if (system := system_of(node))
     ]
     # The validator is the operator's own image, so it tells the operator's version.
-    operator = str(dig(policy, "spec", "validator", "version"))
+    own = labels(policy).get("app.kubernetes.io/version")
+    operator = str(dig(policy, "spec", "validator", "version", default=own))
     for name, version, kernel in systems or [(*system, "") for system in _USUAL_SYSTEMS]:
         tag = os_tag(name, version, operator)
         yield f"{kernel}-{tag}" if precompiled and kernel else tag

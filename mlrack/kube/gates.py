@@ -7,6 +7,7 @@ from dataclasses import replace
 from mlrack.kube.certificates import product_fault
 from mlrack.kube.client import Client, NotServed
 from mlrack.kube.names import COMPONENT, PRODUCES
+from mlrack.kube.nodes import drain_state
 from mlrack.kube.objects import Obj, Ref, annotations, condition, dig, is_true, name_of
 from mlrack.kube.pod_faults import crash_fault, pull_fault
 from mlrack.kube.pods import pod_trouble, pods_of, restarter, waits_for_another
@@ -139,8 +140,9 @@ class WorkloadReady(Each):
             return None
         pods = pods_of(client, live)
         if live["kind"] == "DaemonSet":
-            # A node that is down must not hold up the others.
-            down = {name_of(n) for n in client.list("v1", "Node") if not is_true(n, "Ready")}
+            # A node that is down or drained must not hold up the others.
+            nodes = client.list("v1", "Node")
+            down = {name_of(n) for n in nodes if not is_true(n, "Ready") or drain_state(n)}
             pods = [pod for pod in pods if pod["spec"].get("nodeName") not in down]
             enough = len(pods) >= wanted - len(down) <= ready
             if down and enough and not any(map(pod_trouble, pods)):

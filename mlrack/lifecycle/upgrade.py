@@ -1,6 +1,7 @@
 """What must hold before a component changes its version, and the versions on the way there."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlrack.component import Component, Step, Upgrade
 from mlrack.errors import MlrackError, Problem, caution
@@ -149,7 +150,8 @@ def _waypoints(stack: Stack, part: RenderedComponent) -> list[str]:
 def _stack_at(stack: Stack, part: RenderedComponent, version: str) -> Stack:
     site, component = stack.site, part.component
     changed = component.rules.at_waypoint(site) | {f"{component.name}_version": version, "only": []}
-    there = Site(site.settings.model_copy(update=changed), site.cluster, site.machines)
+    machines = [replace(m, settings=m.settings.model_copy(update=changed)) for m in site.machines]
+    there = Site(site.settings.model_copy(update=changed), site.cluster, machines)
     there.on_warning, there.progress = site.warn, site.progress
     there.before_write = site.before_write
     result = Stack(there, [component])

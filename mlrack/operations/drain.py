@@ -26,7 +26,7 @@ def drain(waiter: Waiter, name: str) -> None:
         _mark(client, node, True)
     try:
         # Listed once, as kubectl does: a pod that tolerates the cordon has successors without end.
-        waiter.wait([_Evicted(name, _evictable(client, name))])
+        waiter.wait([Evicted(name, _evictable(client, name))])
     except MlrackError:
         uncordon(client, name)
         raise
@@ -48,7 +48,8 @@ def _controller(pod: Obj) -> str:
     return next((owner["kind"] for owner in owners(pod) if owner.get("controller")), "")
 
 
-def _leaving(client: Client, name: str) -> list[Obj]:
+def leaving(client: Client, name: str) -> list[Obj]:
+    """The pods that a drain takes off the node."""
     return [
         pod
         for pod in client.list("v1", "Pod", fields=f"spec.nodeName={name}")
@@ -59,7 +60,7 @@ def _leaving(client: Client, name: str) -> list[Obj]:
 
 
 def _evictable(client: Client, name: str) -> list[Obj]:
-    pods = _leaving(client, name)
+    pods = leaving(client, name)
     if lost := [pod for pod in pods if not _controller(pod)]:
         raise MlrackError(
             f"Draining {name} would lose {Ref.of(lost[0])}, which nothing would start again.",
@@ -68,7 +69,7 @@ def _evictable(client: Client, name: str) -> list[Obj]:
     return pods
 
 
-class _Evicted(Gate):
+class Evicted(Gate):
     """Unlike other gates it writes: an eviction that a budget refuses must be asked for again."""
 
     def __init__(self, name: str, pods: list[Obj]) -> None:
@@ -76,14 +77,17 @@ class _Evicted(Gate):
         self._name, self._uids = name, {pod["metadata"]["uid"] for pod in pods}
 
     def check(self, client: Client) -> Pending | None:
-        pods = [pod for pod in _leaving(client, self._name) if pod["metadata"]["uid"] in self._uids]
+        pods = [pod for pod in leaving(client, self._name) if pod["metadata"]["uid"] in self._uids]
         staying = [pod for pod in pods if not is_deleted(pod)]
-        if refusals := [refusal for pod in staying if (refusal := _evict(client, pod))]:
+        if refusals := [refusal for pod in staying if (refusal := evict(client, pod))]:
             return Pending(refusals[0])
-        return Pending(f"{Ref.of(pods[0])} is still stopping") if pods else None
+        # A node that is down never confirms their end.
+        if pods and is_true(client.get("v1", "Node", self._name), "Ready"):
+            return Pending(f"{Ref.of(pods[0])} is still stopping")
+        return None
 
 
-def _evict(client: Client, pod: Obj) -> str:
+def evict(client: Client, pod: Obj, *, dry_run: bool = False) -> str:
     """Why the pod may not go yet; empty if it may."""
     ref = Ref.of(pod)
     eviction = {
@@ -95,7 +99,8 @@ def _evict(client: Client, pod: Obj) -> str:
     }
     path = f"/api/v1/namespaces/{quote(ref.namespace)}/pods/{quote(ref.name)}/eviction"
     try:
-        client.transport.request("POST", path, eviction, retry_seconds=0)
+        query = {"dryRun": "All"} if dry_run else None
+        client.transport.request("POST", path, eviction, query=query, retry_seconds=0)
     except ApiError as error:
         if error.may_pass:
             return f"{ref}: {error.message}"

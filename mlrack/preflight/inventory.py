@@ -7,7 +7,8 @@ from pyinfra.api.host import Host
 
 from mlrack.errors import Problem, caution, some
 from mlrack.kube.objects import dig, name_of
-from mlrack.run import NODE_GROUPS, Run
+from mlrack.run import Run
+from mlrack.settings.loading import NODE_GROUPS
 
 # What Kubespray, DeepOps, the playbooks of k3s and RKE2, and people call their nodes.
 _NODE_LIKE = re.compile(r"kube|k[038]s|rke|master|control.?plane|worker|gpu|^nodes?$", re.I)

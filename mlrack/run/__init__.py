@@ -19,12 +19,15 @@ from mlrack.facts import HostFacts, read_facts
 from mlrack.kube.changes import Change
 from mlrack.kube.display import change_lines
 from mlrack.kube.lock import Lock
+from mlrack.kube.nodes import RETURNING, drain_state
 from mlrack.run.logbook import Logbook
 from mlrack.settings import Settings, load_site_settings
+from mlrack.settings.loading import NODE_GROUPS
 from mlrack.site import Machine, Site
 from mlrack.stack import Stack
 
-NODE_GROUPS = frozenset({"control_plane", "gpu_nodes", "workers"})
+#: In the record: the inventory's hosts whose nodes `mlrack node retire` has deleted.
+RETIRED = "retired_hosts"
 # Beyond this many, a deploy's log counts the objects that it creates and does not name them.
 _NAMED_CREATES = 10
 
@@ -40,13 +43,15 @@ class Run(BaseStateCallback):
         components: Callable[[Settings], list[Component]],
         *,
         need_cluster: bool = True,
+        returning: str = "",
     ) -> None:
+        """`returning` names a drained node, or its host, that is to be read and prepared."""
         self.state = state
         self.hosts: list[Host] = list(state.inventory)
         shared = {**state.inventory.data, **state.inventory.override_data}
-        self.settings, self._host_settings = load_site_settings(
-            {host.name: host.data.dict() for host in self.hosts}, shared, model
-        )
+        data = {host.name: host.data.dict() for host in self.hosts}
+        groups = {host.name: host.groups for host in self.hosts}
+        self.settings, self._host_settings = load_site_settings(data, shared, model, groups)
         #: Hosts that are connected, but whose facts could not be read.
         self.problems: list[Problem] = []
         #: By heading: what is due or, once pyinfra executes, what was done.
@@ -68,7 +73,9 @@ class Run(BaseStateCallback):
         self._executing = False
         self._surveyed = [self.settings.local_path_folder]
         self._changed_hosts: set[Host] = set()
+        self._excused: set[str] = set()
         self.site = self._open_site(need_cluster)
+        self._excuse_absent_hosts(returning)
         self._machines = {machine.name: machine for machine in self.site.machines}
         state.add_callback_handler(self)
         Run._current = self
@@ -150,6 +157,12 @@ class Run(BaseStateCallback):
                 self.site.cluster.discovery.forget()  # Another run may have written meanwhile.
                 self.expire()
 
+    def unlock(self) -> None:
+        """For a long wait. The next write takes it again."""
+        if self.locked:
+            self._lock.release()
+            del self._lock
+
     def close(self, error: str = "") -> None:
         """Notes its outcome in the history, and frees the lock. A refusal has written nothing."""
         locked = self.locked
@@ -218,11 +231,32 @@ class Run(BaseStateCallback):
         site.before_write = self.lock
         return site
 
+    def _excuse_absent_hosts(self, returning: str) -> None:
+        """A drained or retired host may be off or half repaired, and that fails no run."""
+        site, kept = self.site, []
+        states = {member.name: drain_state(member.obj) for member in site.members()}
+        for machine in site.machines:
+            state = states.get(machine.node or "")
+            if not machine.node and machine.name in (site.recall(RETIRED) or ()):
+                site.warn(f"{machine.name} is retired. Take it out of the inventory.")
+                site.retired.append(machine.name)
+            elif state and not (
+                machine.facts and (state == RETURNING or returning in (machine.name, machine.node))
+            ):
+                kept.append(replace(machine, facts=None))
+            else:
+                kept.append(machine)
+                continue
+            self._excused.add(machine.name)
+        site.machines = kept
+        self.problems = [each for each in self.problems if each.subject not in self._excused]
+        self.state.failed_hosts -= {host for host in self.hosts if host.name in self._excused}
+
     def _survey(self, hosts: list[Host]) -> list[HostFacts | None]:
         return list(gevent.pool.Pool(self.state.config.PARALLEL).map(self._facts, hosts))
 
     def _facts(self, host: Host) -> HostFacts | None:
-        if host not in self.state.active_hosts:
+        if host not in self.state.active_hosts or host.name in self._excused:
             return None
         try:
             return read_facts(host, self._surveyed)

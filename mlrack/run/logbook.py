@@ -21,12 +21,14 @@ _ERROR_LENGTH = 300
 class Logbook:
     def __init__(self) -> None:
         context = click.get_current_context(silent=True)  # pyinfra has no subcommands.
+        root = context.find_root().command_path if context else ""
+        command = context.command_path.removeprefix(root).strip() if context else ""
         self._began = time.monotonic()
         self._entry = {
             "id": secrets.token_hex(4),
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "who": who(),
-            "command": context.info_name if context and context.parent else "deploy",
+            "command": command or "deploy",
             "mlrack": __version__,
         }
 

@@ -7,8 +7,10 @@ from mlrack.component import After, Entry, Gates, Objects, Step
 from mlrack.errors import MlrackError
 from mlrack.kube.gates import Served
 from mlrack.kube.objects import Ref, select
+from mlrack.kube.wait import Gate
 from mlrack.run.steps import Apply, Wait
 from mlrack.stack import RenderedComponent, Stack, objects_of
+from mlrack.stack.stranded import why_stranded
 
 
 def all_steps(stack: Stack) -> list[Step]:
@@ -73,6 +75,13 @@ def _steps(stack: Stack, part: RenderedComponent, entries: list[Entry]) -> Itera
             yield (applied := Apply(stack, owner, entry.title, partial(objects_of, entry)))
         elif isinstance(entry, Gates):
             name = f"{owner.title}: wait until {entry.title}"
-            yield Wait(stack.site, owner.name, name, partial(part.gates, entry), applied)
+            yield Wait(stack.site, owner.name, name, partial(_gates, stack, part, entry), applied)
         elif isinstance(entry, Step):
             yield entry
+
+
+def _gates(stack: Stack, part: RenderedComponent, entry: Gates) -> list[Gate]:
+    if reason := why_stranded(stack.site, part.component.name):
+        stack.site.warn(f"{part.component.title} is down, and is not waited for: {reason}.")
+        return []
+    return part.gates(entry)

@@ -12,15 +12,18 @@ from typing import Self
 
 from mlrack.errors import MlrackError, explained
 from mlrack.kube.client import Client
+from mlrack.kube.nodes import taints
 from mlrack.kube.objects import name_of
 from mlrack.paths import sandbox_dir
 from mlrack.sandbox.control_plane import USER_AGENT, ControlPlane
-from mlrack.sandbox.nodes import node_object
+from mlrack.sandbox.hosts import host_tree
+from mlrack.sandbox.nodes import conditions, node_object
 from mlrack.sandbox.processes import identity
 from mlrack.sandbox.state import FILE, POD_FAULTS, STEP_LOCK, Node, State
 
 _GPUS_PER_NODE = 4
 _DATA = "etcd.snapshot"
+_UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
 class Sandbox:
@@ -104,6 +107,20 @@ class Sandbox:
             state = State.read(self.folder)
             self._register(state, {**state.nodes, name: node})
 
+    def switch(self, name: str, *, on: bool) -> None:
+        """A machine's power, and what the node controller would make of its silence."""
+        client = self.client()
+        if name not in self.nodes or not (node := client.get("v1", "Node", name)):
+            known = ", ".join(self.nodes)
+            raise MlrackError(f"The sandbox has no node {name!r}.", f"Choose from: {known}.")
+        if (host := host_tree(self.folder, name)).root.exists():
+            host.path("/run/off").unlink(missing_ok=True) if on else host.write("/run/off", "")
+        silent = [{"key": _UNREACHABLE, "effect": e} for e in ("NoSchedule", "NoExecute")]
+        others = [taint for taint in taints(node) if taint["key"] != _UNREACHABLE]
+        client.patch(node, {"spec": {"taints": others + ([] if on else silent)}}, manager="kubelet")
+        status = {"conditions": conditions(up=on)}
+        client.patch(node, {"status": status}, subresource="status", manager="kubelet")
+
     def restart_api_server(self) -> None:
         """Kill it, start it on the same port, and return once it is ready."""
         with self._locked():
@@ -118,7 +135,7 @@ class Sandbox:
         logs: Mapping[str, str] | None = None,
         policy_error: str = "",
     ) -> None:
-        """Replace all faults. Keys are the start of a pod's name; a delay may be `math.inf`."""
+        """Replace all faults. A key starts a pod's name or image. A delay may be `math.inf`."""
         if unknown := set((pods or {}).values()) - set(POD_FAULTS):
             raise MlrackError(f"No such fault: {min(unknown)}.", f"Use {', '.join(POD_FAULTS)}.")
         if any(math.isnan(delay) or delay < 0 for delay in (webhook_delay or {}).values()):

@@ -29,6 +29,8 @@ class SandboxConnector(BaseConnector):
         root = self.host.data.get("sandbox_root")
         if not root or not Path(root).is_dir():
             raise ConnectError("This sandbox host does not exist. Use inventory/sandbox.py.")
+        if Path(root, "run/off").exists():
+            raise ConnectError("This sandbox host is switched off.")
 
     def run_shell_command(
         self,

@@ -25,7 +25,8 @@ _FAMILY_PROGRAMS = {
     "rhel": {"dnf": "packages", "dracut": "initramfs", "restorecon": "selinux", "stat": "selinux"},
 }
 _RUNTIMES = '[plugins."io.containerd.cri.v1.runtime".containerd.runtimes'
-_DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.105.08  Release Build"
+HOST_DRIVER = "580.105.08"
+_DRIVER = f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {HOST_DRIVER}  Release Build"
 _IMPORTS = 'imports = ["/etc/containerd/conf.d/*.toml"]\n'
 
 
@@ -162,13 +163,17 @@ def _pci_device(address: str, vendor: str, device: str, pci_class: str) -> dict[
     return {f"/sys/bus/pci/devices/{address}/{name}": f"{text}\n" for name, text in values.items()}
 
 
+def install_driver(tree: HostTree, folder: str = "") -> None:
+    tree.install(f"{folder}/usr/bin/nvidia-smi")
+    tree.write("/proc/driver/nvidia/version", f"{_DRIVER}\n")
+
+
 def start_toolkit(tree: HostTree) -> None:
     """Do to a host what the GPU Operator's driver and toolkit pods do when they start."""
     if not tree.root.exists():
         return
     if not tree.path("/proc/driver/nvidia/version").exists():
-        tree.install("/run/nvidia/driver/usr/bin/nvidia-smi")
-        tree.write("/proc/driver/nvidia/version", f"{_DRIVER}\n")
+        install_driver(tree, "/run/nvidia/driver")
     runtime = "/usr/local/nvidia/toolkit/nvidia-container-runtime"
     tree.install(runtime)
     if tree.path("/etc/crio").exists():

@@ -4,17 +4,20 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlrack.paths import cache_dir
 from mlrack.pins import RELEASES, SOURCES
 from mlrack.sandbox.cluster import Sandbox
-from mlrack.sandbox.hosts import host_tree, inventory_hosts
-from mlrack.sandbox.nodes import address_of
+from mlrack.sandbox.hosts import host_tree, install_driver, inventory_hosts
+from mlrack.sandbox.nodes import address_of, family_of
 from mlrack.sandbox.standins import standin_settings
-from mlrack.sandbox.state import Node
+from mlrack.sandbox.state import FILE, Node
 from mlrack.sources import resolve
+
+__all__ = ["Node", "sandbox_groups", "source_settings"]
 
 Hosts = list[str | tuple[str, dict[str, Any]]]
 
@@ -25,6 +28,9 @@ There is no mirror, the cache is empty, and GitHub cannot be reached.
 Connect to the internet, or set MLRACK_MIRROR, to rehearse on the real ones.
 ********************************************************************************"""
 _NO_HOSTS = "Host steps are skipped: this machine allows no user namespaces to isolate them in."
+#: A PCI id of each family of GPUs that the simulator tells apart.
+_DEVICE_IDS = {"maxwell": 0x13C0, "pascal": 0x1B06, "volta": 0x1DB5, "ampere": 0x20B2}
+_DEVICE_IDS |= {"hopper": 0x2330, "blackwell": 0x2901}
 
 
 class Groups(NamedTuple):
@@ -35,12 +41,17 @@ class Groups(NamedTuple):
     workers: Hosts
 
 
-def sandbox_groups(inventory_file: str) -> Groups:
-    """The inventory's groups. Starts the sandbox if it is down."""
+def sandbox_groups(inventory_file: str, machines: Mapping[str, Node] | None = None) -> Groups:
+    """The inventory's groups. Starts the sandbox if it is down.
+
+    `machines` join it where it lacks them, and a new sandbox has them in place of its usual ones.
+    """
     sandbox = Sandbox()
     if not sandbox.running:
         print(f"Starting the sandbox in {sandbox.folder}.", file=sys.stderr, flush=True)
-        sandbox.up()
+        sandbox.up(0 if machines and not (sandbox.folder / FILE).exists() else None)
+    for name in sorted((machines or {}).keys() - sandbox.nodes.keys()):
+        sandbox.add_node(name, (machines or {})[name])
     site = Path(inventory_file).resolve().parent.parent
     settings = {"kubeconfig": str(sandbox.kubeconfig), **source_settings(site)}
     settings["pipelines_storage_class"] = "local-path"  # A rehearsal has no data to lose.
@@ -78,20 +89,23 @@ def _hosts(sandbox: Sandbox, nodes: dict[str, Node]) -> dict[str, Any] | None:
         {name: address_of(name) for name in nodes},
     )
     for name in entries or ():
-        _fit_gpus(sandbox, name, nodes[name].gpus)
+        _fit_gpus(sandbox, name, nodes[name])
     return entries
 
 
-def _fit_gpus(sandbox: Sandbox, name: str, count: int) -> None:
-    """A host comes with one GPU. Give it as many as its node has, once."""
+def _fit_gpus(sandbox: Sandbox, name: str, node: Node) -> None:
+    """A host comes with one H100 and no driver. Give it what its node has, once."""
     tree = host_tree(sandbox.folder, name)
     mark, devices = "/etc/stand-ins/gpus", "/sys/bus/pci/devices"
-    if count > 1 and not tree.path(mark).exists():
-        for slot in range(7, 6 + count):
+    if node.gpus and not tree.path(mark).exists():
+        tree.write(f"{devices}/0000:00:06.0/device", f"{_DEVICE_IDS[family_of(node.product)]:#x}\n")
+        for slot in range(7, 6 + node.gpus):
             for file in ("vendor", "device", "class"):
                 content = tree.read(f"{devices}/0000:00:06.0/{file}")
                 tree.write(f"{devices}/0000:00:{slot:02x}.0/{file}", content)
-        tree.write(mark, f"{count}\n")
+        if node.host_driver:
+            install_driver(tree)
+        tree.write(mark, f"{node.gpus}\n")
 
 
 def _is_cached(release: dict[str, str]) -> bool:

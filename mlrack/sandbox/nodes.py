@@ -1,6 +1,7 @@
 """The Node objects that a kubelet would register."""
 
 import ipaddress
+import re
 from datetime import UTC, datetime
 
 from mlrack.kube.objects import Obj
@@ -15,6 +16,17 @@ KUBELET_PORT = 10250
 
 _CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 _RUNTIME_VERSIONS = {"cri-o": "1.34.3", "containerd": "2.1.4"}
+_FAMILIES = {
+    "maxwell": r"GTX-9\d\d\b",
+    "pascal": r"GTX-10\d\d|\bP\d+\b",
+    "volta": r"V100",
+    "ampere": r"\bA\d+\b|RTX-30",
+    "blackwell": r"\bB\d00\b|RTX-50",
+}
+
+
+def family_of(product: str) -> str:
+    return next((name for name, known in _FAMILIES.items() if re.search(known, product)), "hopper")
 
 
 def now() -> str:
@@ -23,6 +35,18 @@ def now() -> str:
 
 def address_of(name: str) -> str:
     return str(ipaddress.IPv4Address("127.128.0.0") + int(machine_id(name)[:6], 16) % (1 << 23))
+
+
+def conditions(*, up: bool) -> list[Obj]:
+    healthy = [
+        ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
+        ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
+        ("PIDPressure", "False", "KubeletHasSufficientPID"),
+        ("Ready", "True", "KubeletReady"),
+    ]
+    rows = healthy if up else [(kind, "Unknown", "NodeStatusUnknown") for kind, _, _ in healthy]
+    times = {"lastHeartbeatTime": now(), "lastTransitionTime": now()}
+    return [{"type": kind, "status": status, "reason": why, **times} for kind, status, why in rows]
 
 
 def node_object(name: str, node: Node, *, alone: bool = False) -> Obj:
@@ -37,13 +61,6 @@ def node_object(name: str, node: Node, *, alone: bool = False) -> Obj:
     cores, gibibytes = (32, 256) if node.gpus else (8, 32)
     capacity = {"cpu": str(cores), "memory": f"{gibibytes << 20}Ki", "pods": "110"}
     capacity["ephemeral-storage"] = f"{900 << 20}Ki"
-    conditions = [
-        ("MemoryPressure", "False", "KubeletHasSufficientMemory"),
-        ("DiskPressure", "False", "KubeletHasNoDiskPressure"),
-        ("PIDPressure", "False", "KubeletHasSufficientPID"),
-        ("Ready", "True", "KubeletReady"),
-    ]
-    times = {"lastHeartbeatTime": now(), "lastTransitionTime": now()}
     return {
         "apiVersion": "v1",
         "kind": "Node",
@@ -61,10 +78,7 @@ def node_object(name: str, node: Node, *, alone: bool = False) -> Obj:
                 {"type": "Hostname", "address": name},
             ],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": KUBELET_PORT}},
-            "conditions": [
-                {"type": kind, "status": status, "reason": reason, **times}
-                for kind, status, reason in conditions
-            ],
+            "conditions": conditions(up=True),
             "nodeInfo": {
                 "architecture": "amd64",
                 "containerRuntimeVersion": f"{node.runtime}://{_RUNTIME_VERSIONS[node.runtime]}",

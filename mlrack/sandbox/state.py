@@ -24,6 +24,8 @@ class Node:
     gpus: int = 0
     product: str = "NVIDIA-H100-80GB-HBM3"
     control_plane: bool = False
+    #: Whether its host has NVIDIA's driver installed.
+    host_driver: bool = False
 
 
 @dataclass
@@ -32,7 +34,7 @@ class State:
     pod_start: float = 0.0
     #: Seconds from Ready until webhooks answer, by the start of the pod's name.
     webhook_delay: dict[str, float] = field(default_factory=dict)
-    #: One of POD_FAULTS, by the start of the pod's name.
+    #: One of POD_FAULTS, by the start of the pod's name or image.
     pod_faults: dict[str, str] = field(default_factory=dict)
     #: What pods have logged, by the start of their names.
     pod_logs: dict[str, str] = field(default_factory=dict)

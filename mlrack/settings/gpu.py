@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from mlrack.settings.nodes import LABEL_VALUE
 from mlrack.settings.types import CommaSeparated, DottedName, Integer, Model, matching
 
 Provider = Literal["auto", "operator", "host"]
@@ -13,8 +14,7 @@ DriverVersion = Annotated[
     BeforeValidator(lambda value: str(value) if type(value) is int else value),
     matching(r"[0-9]{3,4}(\.[0-9]+){0,2}", "a driver version such as '580.105.08'"),
 ]
-_LABEL_VALUE = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
-MigLayout = Annotated[str, matching(_LABEL_VALUE, "a MIG layout such as 'all-1g.10gb'")]
+MigLayout = Annotated[str, matching(LABEL_VALUE, "a MIG layout such as 'all-1g.10gb'")]
 _PINNED = r"[a-zA-Z0-9][-\w./:]*(:\w[-\w.]*|@sha256:[0-9a-f]{64})"
 PinnedImage = Annotated[str, matching(_PINNED, "an image with a tag or digest")]
 
@@ -74,3 +74,7 @@ class GpuSettings(Model):
 
     gpu_check_image: PinnedImage = "nvcr.io/nvidia/k8s/cuda-sample:vectoradd-cuda12.5.0-ubuntu22.04"
     """The image of that check. It must print `Test PASSED` and exit with 0."""
+
+    keep_off_gpu_nodes: bool | None = None
+    """Whether the platform's controllers and Pipelines' data prefer the nodes without a GPU. The
+    default is yes for a new site that has such nodes. Changing it restarts their pods."""

@@ -2,12 +2,20 @@
 
 from pydantic import Field
 
+from mlrack.settings.nodes import Labels, Taints
 from mlrack.settings.types import DottedName, Integer, Model
 
 
 class HostSettings(Model):
     node_name: DottedName | None = None
     """The host's name in Kubernetes, where its machine id, hostname and addresses do not tell."""
+
+    node_labels: Labels = Field(default_factory=dict)
+    """Labels for its node. mlrack removes only those that it set."""
+
+    node_taints: Taints = ()
+    """Taints for its node, such as `["nvidia.com/gpu=present:NoSchedule"]`. Queued jobs and the
+    GPU Operator's pods tolerate them."""
 
     prepare_hosts: bool = True
     """Blacklist nouveau, raise the inotify limits, make local-path's folder and install the NFS

@@ -1,19 +1,23 @@
 """Reads the settings from pyinfra's host data, and says all that is wrong with them at once."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from mlrack.errors import Problem, ProblemsError
+from mlrack.errors import Problem, ProblemsError, some
 from mlrack.kube.masking import mask_message
 from mlrack.settings.hosts import HostSettings
 from mlrack.settings.model import CHECKS, Settings
 
 # pyinfra's own arguments, its connectors' data, and the prefix left to the site's own keys.
 _NOT_OURS = ("_", "ssh_", "sandbox_", "site_")
+#: What belongs to a node, beyond its host's preparation.
+NODE_SETTINGS = ("gpu_driver", "gpu_driver_version", "gpu_sharing", "node_labels", "node_taints")
+NODE_GROUPS = frozenset({"control_plane", "gpu_nodes", "workers"})
+_PER_HOST = frozenset({*NODE_SETTINGS, *HostSettings.model_fields})
 _REMEDY = "Correct it in group_data, the inventory or --data; docs/settings.md describes it."
 
 
@@ -35,33 +39,53 @@ def load_site_settings(
     hosts: Mapping[str, Mapping[str, Any]],
     shared: Mapping[str, Any],
     model: type[Settings] = Settings,
+    groups: Mapping[str, Collection[str]] = {},
 ) -> tuple[Settings, dict[str, Settings]]:
-    """The cluster's settings, and each host's. `shared` is the data that all hosts have.
+    """The cluster's settings, and each host's, from each host's data and groups.
 
-    A cluster-wide setting may be given for some hosts only, but not with two values.
+    `shared` is the data that all hosts start from.
     """
-    merged, origin, problems = _ours(shared), dict[str, str](), []
+    merged, problems = _ours(shared), []
+    given: dict[str, dict[str, Any]] = {}
     for name, data in hosts.items():
         for key, value in _ours(data).items():
-            if key in HostSettings.model_fields or (key in shared and shared[key] == value):
-                continue
-            if origin.setdefault(key, name) != name and merged[key] != value:
-                cause = f"It holds for the whole cluster, but {origin[key]} and others disagree."
-                problems.append(Problem(key, cause, "Set it once, in group_data/all.py."))
-            merged[key] = value
+            given.setdefault(key, {})[name] = value
+    for key in (key for key in given if key not in HostSettings.model_fields):
+        if not (conflict := _conflict(key, given[key], groups)) or key not in model.model_fields:
+            merged[key] = next(iter(given[key].values()))
+        elif key not in _PER_HOST:
+            remedy = "Set it once, in group_data/all.py."
+            problems.append(
+                Problem(key, f"It holds for the whole cluster, but {conflict}.", remedy)
+            )
     if problems:
         raise ProblemsError(problems)
     settings = load_settings(merged, model)
     per_host = {}
     for name, data in hosts.items():
-        own = {key: value for key, value in data.items() if key in HostSettings.model_fields}
+        own = {key: value for key, value in data.items() if key in _PER_HOST}
         try:
-            per_host[name] = settings.model_copy(update=dict(HostSettings(**own)))
+            valid = model(**own)
+            per_host[name] = settings.model_copy(update={key: getattr(valid, key) for key in own})
         except ValidationError as error:
             problems += [_problem(details, f" of {name}") for details in error.errors()]
     if problems:
         raise ProblemsError(problems)
     return settings, per_host
+
+
+def _conflict(key: str, values: dict[str, Any], groups: Mapping[str, Collection[str]]) -> str:
+    """Why the hosts' values do not make one for the cluster; empty where they do."""
+    (first, value), *others = values.items()
+    if other := next((name for name, own in others if own is not value and own != value), None):
+        return f"{first} and {other} have different values"
+    nodes = [name for name in groups if not NODE_GROUPS.isdisjoint(groups[name])]
+    # The control plane speaks for the cluster, and the GPU nodes for its GPUs.
+    group = "gpu_nodes" if key.startswith("gpu_") else "control_plane"
+    speakers = [name for name in nodes if group in groups[name]] or nodes
+    lacking = [name for name in speakers if name not in values]
+    having = [name for name in nodes if name in values]
+    return f"it is set for {some(having)} and not for {some(lacking)}" if having and lacking else ""
 
 
 def _ours(data: Mapping[str, Any]) -> dict[str, Any]:

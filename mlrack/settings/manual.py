@@ -28,8 +28,9 @@ command line, lists and tables are JSON, and `false`, `False` and `no` agree. Re
 from the folder that you run the command in.
 
 A wrong value or an unknown key stops the run before any write. Keys that start with `_` or `ssh_`
-are pyinfra's, and those that start with `site_` are left to you. Only the settings under
-[Hosts](#hosts) may differ between hosts.
+are pyinfra's, and those that start with `site_` are left to you. Only `gpu_driver`,
+`gpu_driver_version`, `gpu_sharing` and the settings under [Hosts](#hosts) may
+[differ between hosts](nodes.md#settings-for-a-group).
 """
 _COMPONENTS = """\
 ## Components

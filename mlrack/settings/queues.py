@@ -31,14 +31,20 @@ class Toleration(Model):
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
     """Its effect; without one, any."""
 
+    def as_object(self) -> dict[str, str]:
+        operator = "Exists" if self.value is None else "Equal"
+        return {"key": self.key, "operator": operator, **self.model_dump(exclude_none=True)}
+
 
 class Flavor(Model):
     name: DottedName
     """The ResourceFlavor's name."""
+    group: str | None = None
+    """The inventory group of its nodes."""
     node_labels: dict[str, str] = Field(default_factory=dict)
     """The labels of its nodes. A node counts for the first flavor that it matches."""
     tolerations: list[Toleration] = Field(default_factory=list)
-    """Added to the jobs that get this flavor."""
+    """Added to the jobs that get this flavor, besides those for `node_taints`."""
 
 
 class ClusterQueue(Model):
@@ -46,7 +52,7 @@ class ClusterQueue(Model):
     """The ClusterQueue's name."""
     cohort: DottedName | None = None
     """Queues in one cohort borrow each other's idle quota."""
-    quota: dict[str, Amounts] | None = None
+    quota: dict[DottedName, Amounts] | None = None
     """Amounts by flavor, such as `{"gpu": {"cpu": 32, "gpu": 4}}`. Without it the queue has
     every flavor. An amount that is left out is an equal share of what the nodes have and no
     other queue names."""
@@ -79,6 +85,10 @@ class QueueSettings(Model):
     flavors: list[Flavor] = Field(default_factory=lambda: [Flavor(name="gpu")])
     """Kueue's ResourceFlavors. The default is one, `gpu`, for all nodes."""
 
+    flavors_by_model: bool = False
+    """A flavor for each GPU model, such as `h100`, and `cpu` for the nodes without a GPU. They
+    take the nodes that none of `flavors` has, and replace its default."""
+
     cluster_queues: list[ClusterQueue] = Field(
         default_factory=lambda: [ClusterQueue(name="gpu-clusterqueue")]
     )
@@ -94,13 +104,19 @@ class QueueSettings(Model):
     `torch-distributed-volcano` uses the first."""
 
     @property
+    def named_flavors(self) -> list[Flavor]:
+        """Those that do not come from the nodes' GPUs."""
+        replaced = self.flavors_by_model and "flavors" not in self.model_fields_set
+        return [] if replaced else self.flavors
+
+    @property
     def job_namespaces(self) -> list[str]:
         named = (queue.namespace or self.queue_namespace for queue in self.local_queues)
         return list(dict.fromkeys([self.queue_namespace, *named]))
 
 
 def check_queues(settings: QueueSettings) -> Iterator[Problem]:
-    home = settings.queue_namespace
+    home, by_model = settings.queue_namespace, settings.flavors_by_model
     names = {
         "flavors": [flavor.name for flavor in settings.flavors],
         "cluster_queues": [queue.name for queue in settings.cluster_queues],
@@ -111,11 +127,15 @@ def check_queues(settings: QueueSettings) -> Iterator[Problem]:
         for name, count in Counter(listed).items():
             if count > 1:
                 yield Problem(setting, f"{name} is listed twice.", "Remove or rename one.")
+    for named in settings.named_flavors if by_model else ():
+        if not named.group and not named.node_labels:
+            cause = f"{named.name} takes every node, and leaves none to `flavors_by_model`."
+            yield Problem("flavors", cause, "Remove it, or give it a `group` or `node_labels`.")
     for index, queue in enumerate(settings.cluster_queues):
         subject = f"cluster_queues[{index}].quota"
-        if not (names["flavors"] if queue.quota is None else queue.quota):
+        if not (names["flavors"] or by_model if queue.quota is None else queue.quota):
             yield Problem(subject, "The queue has no flavor.", "Give it one of `flavors`.")
-        for flavor in (queue.quota or {}).keys() - names["flavors"]:
+        for flavor in () if by_model else (queue.quota or {}).keys() - names["flavors"]:
             remedy = suggest(flavor, names["flavors"])
             yield Problem(subject, f"{flavor!r} is not in `flavors`.", remedy)
     for index, local in enumerate(settings.local_queues):

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    SecretStr,
+    Tag,
+    model_validator,
+)
 
 from mlrack.errors import Problem
 from mlrack.kube.quantity import parse_quantity
@@ -57,7 +65,17 @@ def _bare_email(value: Any) -> Any:
     return {"email": value} if isinstance(value, str) else value
 
 
+def _form(value: Any) -> str:
+    return "[by flavor]" if isinstance(value, dict) else "[plain]"
+
+
 Email = Annotated[str, AfterValidator(_email)]
+_Count = Annotated[Integer, Field(ge=0)]
+# With a discriminator, a wrong value gets one error and not one for each form.
+_Gpus = Annotated[
+    Annotated[_Count, Tag("[plain]")] | Annotated[dict[DottedName, _Count], Tag("[by flavor]")],
+    Discriminator(_form),
+]
 
 
 class Contributor(Model):
@@ -72,8 +90,8 @@ class TeamQuota(Model):
     """The most that its pods may request together. The default is no limit."""
     memory: Size | None = None
     """Likewise."""
-    gpu: Integer = Field(0, ge=0)
-    """The GPUs that its queue is promised."""
+    gpu: _Gpus = 0
+    """The GPUs that its queue is promised: a number, or one for each flavor, as `{"h100": 2}`."""
     claims: Integer | None = Field(None, ge=0)
     """The most volume claims. The default is no limit."""
     storage: Quantity | None = None
@@ -91,10 +109,11 @@ class Team(Model):
     """Each an email, or `{"email": ..., "role": "view"}`."""
     quota: TeamQuota = Field(default_factory=TeamQuota)
     """Its limits."""
-    borrow_gpus: Integer = Field(0, ge=0)
-    """How many idle GPUs it may use beyond `quota.gpu`, until their owners want them back."""
+    borrow_gpus: _Gpus = 0
+    """How many idle GPUs it may use beyond `quota.gpu`, until their owners want them back. A plain
+    number counts for each flavor of its quota."""
     flavor: DottedName | None = None
-    """The flavor of its queue. The default is the first of `flavors`."""
+    """The flavor that a plain `quota.gpu` is of. The default is the first of `flavors`."""
     volcano_queue: bool = False
     """Give it the Volcano queue `team-NAME` as well."""
     shared_claim: bool = False
@@ -107,7 +126,16 @@ class Team(Model):
     @property
     def gpu_limit(self) -> int:
         """The hard quota. Any lower, and it would refuse the pods of a job that Kueue admitted."""
-        return self.quota.gpu + self.borrow_gpus
+        return sum(map(sum, self.gpus_by_flavor("").values()))
+
+    def gpus_by_flavor(self, default: str) -> dict[str, tuple[int, int]]:
+        """What it is promised and what it may borrow. `default` stands in for `flavor`."""
+        promised, borrowed = self.quota.gpu or 0, self.borrow_gpus
+        if isinstance(promised, int):
+            promised = {self.flavor or default: promised}
+        if isinstance(borrowed, int):
+            borrowed = dict.fromkeys(promised, borrowed)
+        return {f: (promised.get(f, 0), borrowed.get(f, 0)) for f in {**promised, **borrowed}}
 
     @property
     def emails(self) -> list[str]:
@@ -182,11 +210,7 @@ def _conflicts(settings: "Settings", team: Team, sharing: bool) -> Iterator[tupl
     taken += [queue.name for queue in settings.volcano_queues if team.volcano_queue]
     if team.queue_name in taken:
         yield f"Another queue has the name of its own, {team.queue_name}.", "Rename that queue."
-    flavors = [flavor.name for flavor in settings.flavors]
-    if settings.kueue_enabled and not flavors:
-        yield "Its queue needs a flavor, and `flavors` is empty.", "Add one."
-    elif team.flavor and team.flavor not in flavors:
-        yield f"{team.flavor!r} is not in `flavors`.", suggest(team.flavor, flavors)
+    yield from _flavor_conflicts(settings, team)
     if team.borrow_gpus and not settings.kueue_enabled:
         yield "`borrow_gpus` needs Kueue, which is switched off.", "Remove it, or raise quota.gpu."
     if team.volcano_queue and not settings.volcano_enabled:
@@ -199,6 +223,21 @@ def _conflicts(settings: "Settings", team: Team, sharing: bool) -> Iterator[tupl
             f"Its quota has no room for the shared claim, which counts as {SHARED_CLAIM_SIZE}.",
             "Raise quota.claims or quota.storage.",
         )
+
+
+def _flavor_conflicts(settings: "Settings", team: Team) -> Iterator[tuple[str, str]]:
+    flavors, gpus = [flavor.name for flavor in settings.flavors], team.gpus_by_flavor("")
+    if team.flavor and team.flavor not in gpus:
+        yield "It has a `flavor`, and quota.gpu names others.", "Remove `flavor`."
+    if settings.flavors_by_model:
+        if any(gpus.get("", ())):
+            remedy = 'Give quota.gpu by flavor, such as {"h100": 2}, or set the team\'s `flavor`.'
+            yield "With `flavors_by_model`, its GPUs must be of some model.", remedy
+    elif settings.kueue_enabled and not flavors:
+        yield "Its queue needs a flavor, and `flavors` is empty.", "Add one."
+    else:
+        for name in (name for name in gpus if name not in ("", *flavors)):
+            yield f"{name!r} is not in `flavors`.", suggest(name, flavors)
 
 
 def _spellings(settings: "Settings") -> Iterator[Problem]:

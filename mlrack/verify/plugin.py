@@ -15,6 +15,7 @@ from mlrack.deploy.session import open_run
 from mlrack.errors import MlrackError
 from mlrack.facts import HostFacts
 from mlrack.kube.client import Client
+from mlrack.kube.nodes import drain_state
 from mlrack.settings import Settings
 from mlrack.site import Machine, Site
 from mlrack.tasks.gpu_operator.nodes import gpu_nodes
@@ -66,12 +67,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             skip = pytest.mark.skip(reason="it applies to none" if subjects else none)
             metafunc.parametrize(argument, cases or [pytest.param(None, id="", marks=skip)])
 
-    machines = {machine.node or machine.name: machine for machine in site.machines}
-    if len(machines) < len(site.machines):
-        machines = {machine.name: machine for machine in site.machines}
+    drained = {member.name for member in site.members() if drain_state(member.obj)}
+    serving = [machine for machine in site.machines if machine.node not in drained]
+    machines = {machine.node or machine.name: machine for machine in serving}
+    if len(machines) < len(serving):
+        machines = {machine.name: machine for machine in serving}
     once_each("machine", machines, "the inventory has no hosts")
     left_out = suite.why_left_out("gpu_operator")
-    nodes = {} if left_out else {node.name: node for node in gpu_nodes(site)}
+    nodes = {} if left_out else {n.name: n for n in gpu_nodes(site) if n.name not in drained}
     once_each("gpu_node", nodes, left_out or "there is no GPU node")
     once_each("part", {part.component.name: part for part in suite.parts}, "all is switched off")
 

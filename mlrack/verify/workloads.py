@@ -8,6 +8,7 @@ from typing import Any
 from mlrack.images import qualify
 from mlrack.kube.objects import Obj, dig, name_of, pod_specs
 from mlrack.site import Site
+from mlrack.tasks.common.placement import add_tolerations
 from mlrack.tasks.gpu_operator.devices import GPU, gpu_resources
 from mlrack.tasks.gpu_operator.nodes import gpu_nodes
 from mlrack.tasks.gpu_operator.support import torch_cuda
@@ -168,6 +169,7 @@ class Workloads:
             # The deadline frees what the pod holds if this run is killed. It comes after our own.
             deadline = settings.verify_timeout + 60
             spec.update(priorityClassName=PREFIX, activeDeadlineSeconds=deadline)
+            add_tolerations(self._site.members(), spec)
             if gpu and settings.verify_runtime_class:
                 spec["runtimeClassName"] = settings.verify_runtime_class
         self._site.adjust_images([obj])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
+from mlrack.kube.nodes import DRAINED, RETURNING, drain_state, takes_jobs
 from mlrack.kube.objects import Obj, dig, is_true, labels, name_of
 from mlrack.kube.quantity import format_quantity, parse_quantity
 from mlrack.settings.queues import GPU
@@ -12,19 +13,27 @@ from mlrack.site import Site
 Totals = dict[str, Decimal]
 
 _NOTE = "gpu_capacity"
-_RESERVED_NODE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
 
 def capacity(site: Site, nodes: Iterable[Obj] | None = None) -> Totals:
-    """CPU, memory and each kind of GPU on the nodes that take jobs, up or down."""
-    gpus = site.live.once((_NOTE,), lambda: _gpus_by_node(site))
+    """CPU, memory and each kind of GPU on the nodes that take jobs, up or down.
+
+    A draining node counts until its jobs have ended. With less quota than is in use, Kueue might
+    take the difference back from jobs on other nodes.
+    """
     totals: Totals = defaultdict(Decimal, {"cpu": Decimal(), "memory": Decimal(), GPU: Decimal()})
-    for node in filter(_takes_jobs, site.nodes if nodes is None else nodes):
+    for node in filter(takes_jobs, site.nodes if nodes is None else nodes):
         allocatable = dig(node, "status", "allocatable", default={})
         amounts = {name: allocatable.get(name, 0) for name in ("cpu", "memory")}
-        for name, amount in (amounts | gpus.get(name_of(node), {})).items():
-            totals[name] += parse_quantity(amount)
+        # A drained node's kinds of GPU stay, with none of them, so that their jobs can queue.
+        counts = drain_state(node) not in (DRAINED, RETURNING)
+        for name, amount in (amounts | known_gpus(site, node)).items():
+            totals[name] += parse_quantity(amount) if counts else 0
     return dict(totals)
+
+
+def known_gpus(site: Site, node: Obj) -> dict[str, str]:
+    return site.live.once((_NOTE,), lambda: _gpus_by_node(site)).get(name_of(node), {})
 
 
 def as_quantities(totals: Mapping[str, Decimal]) -> dict[str, str]:
@@ -36,11 +45,6 @@ def as_quantities(totals: Mapping[str, Decimal]) -> dict[str, str]:
         else format_quantity(amount if name == "cpu" else amount // 1)
         for name, amount in totals.items()
     }
-
-
-def _takes_jobs(node: Obj) -> bool:
-    taints = dig(node, "spec", "taints", default=[])
-    return not any(t["key"] in _RESERVED_NODE and t["effect"] == "NoSchedule" for t in taints)
 
 
 def _gpus_by_node(site: Site) -> dict[str, dict[str, str]]:

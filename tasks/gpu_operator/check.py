@@ -15,6 +15,7 @@ from mlrack.run.pruning import SaveNotes
 from mlrack.site import Site
 
 from . import devices
+from .driver_pods import DriverPods
 from .keys import LOADED_DRIVER
 from .nodes import NAMESPACE, GpuNode, excuses
 from .setup import GpuSetup
@@ -74,9 +75,25 @@ class GpuCheck(Step):
         ]
 
     def execute(self) -> None:
-        site, client = self._site, self._site.cluster
         self._clean_up(wait=True)
-        due = self._due()
+        self._run(self._due())
+
+    def require_pass(self, name: str) -> None:
+        """Checks a cordoned node now, whatever it passed before."""
+        site = self._site
+        if not site.settings.gpu_check:
+            return
+        self._clean_up(wait=True)
+        setup = GpuSetup(site)
+        site.remember(_NOTE, {k: v for k, v in (site.recall(_NOTE) or {}).items() if k != name})
+        self._run(self._free([node for node in setup.nodes if node.name == name]))
+        if not (result := (site.recall(_NOTE) or {}).get(name)):
+            raise MlrackError(f"The GPU check could not run on {name}.", _REMEDY)
+        result["loaded"] = ""  # That label may be a minute behind the driver.
+        site.save(site.record)
+
+    def _run(self, due: dict[str, str]) -> None:
+        site, client = self._site, self._site.cluster
         for name in [name for name, resource in due.items() if not resource]:
             self._skip(name, "it offers none")
         pods = {name: pod(site, name, resource) for name, resource in due.items() if resource}
@@ -97,21 +114,25 @@ class GpuCheck(Step):
             raise MlrackError("\n".join(failures), _REMEDY)
 
     def _due(self) -> dict[str, str]:
-        """Node -> the resource to ask for, which is empty while the node offers none."""
         site = self._site
         if not site.settings.gpu_check:
             return {}
         setup, known = GpuSetup(site), site.recall(_NOTE) or {}
         excused = excuses(setup.nodes, setup.live_spec)
-        nodes = []
+        behind, nodes = {node.name for node in DriverPods(site, setup).behind()}, []
         for node in setup.nodes:
-            if _still_holds(known.get(node.name), _setup(site, setup, node)):
+            # One that is behind is checked at its turn.
+            if node.name in behind or _still_holds(known.get(node.name), _setup(site, setup, node)):
                 continue
             if reason := excused.get(node.name) or devices.why_closed(node.obj):
                 self._skip(node.name, reason)
             else:
                 nodes.append(node)
-        running = site.live.list("v1", "Pod", fields=UNFINISHED) if nodes else []
+        return self._free(nodes)
+
+    def _free(self, nodes: list[GpuNode]) -> dict[str, str]:
+        """Node -> the resource to ask for, which is empty while the node offers none."""
+        running = self._site.live.list("v1", "Pod", fields=UNFINISHED) if nodes else []
         theirs = [each for each in running if LABEL not in each["metadata"].get("labels", {})]
         free = devices.free_gpus([node.obj for node in nodes], theirs)
         due = {}
@@ -216,9 +237,9 @@ def _lacks_gpu(found: Obj) -> bool:
 
 def _setup(site: Site, setup: GpuSetup, node: GpuNode) -> dict[str, str]:
     """What a result holds for. An empty value is one that is not known now."""
-    driver, installed = setup.driver_version, dig(setup.live_spec, "driver", "version")
-    if driver != installed and not site.settings.disrupt_jobs and driver_users(site, driver):
-        driver = str(installed or "")  # Its change is held back.
+    driver, installed = setup.version_for(node), dig(setup.live_spec, "driver", "version")
+    if not setup.per_group and driver != installed and driver_users(site, driver):
+        driver = driver if site.settings.disrupt_jobs else str(installed or "")  # It is held back.
     if setup.from_host("driver", node):
         driver = node.facts.driver_version if node.facts else ""
     return {

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from mlrack.errors import Problem, caution
 from mlrack.facts import HostFacts
 from mlrack.images.operands import os_tag, system_of
+from mlrack.kube.nodes import drain_state
 from mlrack.kube.objects import dig
 from mlrack.site import Site
 
@@ -20,6 +21,7 @@ _HOST_DRIVER = "Install the driver on the host from your distribution's packages
 
 def check_drivers(site: Site, setup: GpuSetup) -> Iterator[Problem]:
     nodes = [node for node in setup.nodes if not node.facts or node.facts.gpus != ()]
+    nodes = [node for node in nodes if node.settings and (node.facts or not drain_state(node.obj))]
     built_for = [node for node in nodes if setup.installs_driver_on(node)]
     for node in nodes:
         if node.facts:
@@ -111,7 +113,8 @@ def _unfit(setup: GpuSetup, node: GpuNode, card: support.Card) -> tuple[str, str
         wanted = f"a {last} release" if branch > last else f"release {first} or later"
         wanted += f', such as "{generation.advised_driver}"'
         return f"driver {version} does not support", (
-            f"Set gpu_driver_version to {wanted}, or install such a driver on the host."
+            f"Set gpu_driver_version to {wanted}, for its group or for all, or install such a "
+            "driver on the host."
             if ours
             else f"Replace the host's driver by {wanted}."
         )
@@ -209,21 +212,21 @@ def _signature(setup: GpuSetup, node: GpuNode, facts: HostFacts) -> Iterator[Pro
 
 
 def _version(setup: GpuSetup) -> Iterator[Problem]:
-    version = setup.driver_version
     named_by_branch = setup.precompiled or setup.own_driver_image
-    if support.branch_of(version) and version.count(".") < 2 and not named_by_branch:
-        yield Problem(
-            "gpu_driver_version",
-            f"{version} is not a whole driver version, and NVIDIA's images are named by one.",
-            f'Write all of it, such as "{support.GENERATIONS[-1].advised_driver}".',
-        )
+    for version in () if named_by_branch else setup.versions:
+        if support.branch_of(version) and version.count(".") < 2:
+            yield Problem(
+                "gpu_driver_version",
+                f"{version} is not a whole driver version, and NVIDIA's images are named by one.",
+                f'Write all of it, such as "{support.GENERATIONS[-1].advised_driver}".',
+            )
 
 
 def _one_system(
     setup: GpuSetup, nodes: list[GpuNode], built_for: list[GpuNode]
 ) -> Iterator[Problem]:
     """The operator takes the OS of any one GPU node, with a driver of its own or not, for all."""
-    per_system = setup.patched_driver.get("useNvidiaDriverCRD")
+    per_system = setup.per_group or setup.patched_driver.get("useNvidiaDriverCRD")
     by_tag = defaultdict(list)
     for node in nodes:
         by_tag[_tag(setup, node)].append(node)

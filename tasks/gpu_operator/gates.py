@@ -1,18 +1,33 @@
 """When the GPUs are there. The operator calls itself ready on a cluster without a single one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlrack.errors import some
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, condition, dig, is_true, labels, name_of, owners
+from mlrack.kube.objects import (
+    Obj,
+    annotations,
+    condition,
+    dig,
+    is_deleted,
+    is_true,
+    labels,
+    name_of,
+    owners,
+)
+from mlrack.kube.pods import pod_trouble
 from mlrack.kube.wait import Fault, Gate, Pending
 from mlrack.site import Site
 
 from .devices import GPU, MIG_PREFIX, gpu_resources
+from .driver_pods import DriverPods
+from .drivers import DRIVER_API
 from .faults import OperatorFaults, reconcile_error
-from .keys import MIG_CONFIG, MIG_OFF, MIG_STATE, PLUGIN_CONFIG, VENDOR_LABELS
-from .nodes import GpuNode, all_nodes, excuses, gpu_nodes, is_surveyed
-from .setup import POLICY_API, GpuSetup, env_of
+from .keys import MIG_CONFIG, MIG_OFF, MIG_STATE, PLUGIN_CONFIG, STAMP_ANNOTATION, VENDOR_LABELS
+from .nodes import NAMESPACE, GpuNode, all_nodes, excuses, gpu_nodes, is_surveyed
+from .operands import DRIVER, VALIDATOR, holding_up, operand
+from .setup import POLICY_API, GpuSetup, env_of, is_paused, live_policy
 from .sharing import CONFIG_PREFIX, mig_resource, replicas_of
 from .upgrades import stopped_upgrade, upgrade_step
 from .workarounds import due_workarounds
@@ -64,16 +79,69 @@ class GpusReady(Gate):
         short = {n.name: found for n in awaited if (found := _shortfall(n, policy["spec"]))}
         done = f" ({len(awaited) - len(short)} of {len(awaited)} nodes done)" if short else ""
         self.subject = f"ClusterPolicy/{self._policy_name}{done}"
-        unready = _unready(policy, lenient=bool(excused))
+        behind = DriverPods(self._site, GpuSetup(self._site)).behind()
+        lenient = bool(excused or behind)
+        unready = _unready(policy, lenient=lenient)
         if short or unready:
             return _summary(short, faults.find(awaited), "" if short else unready)
         for daemon_set in faults.daemon_sets:
-            if _lags(daemon_set, policy["spec"], lenient=bool(excused)):
+            if _is_stale(daemon_set, policy["spec"]) or (_is_rolling(daemon_set) and not lenient):
                 updating = f"DaemonSet {name_of(daemon_set)} is being updated"
                 return _summary({}, faults.find(awaited), updating)
         for name, excuse in excused.items():
             self._site.warn(f"Not waiting for the GPUs of {name}: {excuse}.")
         return None
+
+
+class DriversCaughtUp(Gate):
+    """The DaemonSets are those of the present spec, so that their pods tell who is behind."""
+
+    subject = "the driver's DaemonSets"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def check(self, client: Client) -> Pending | None:
+        live, policy = self._site.live, live_policy(self._site)
+        if not is_paused(policy.get("spec", {})):
+            return None
+        stamps = {
+            driver["metadata"]["uid"]: dig(driver, "spec", "annotations", STAMP_ANNOTATION)
+            for driver in live.list(DRIVER_API, "NVIDIADriver")
+        }
+        for daemon_set in live.list("apps/v1", "DaemonSet", NAMESPACE):
+            own = [stamps[owner["uid"]] for owner in owners(daemon_set) if owner["uid"] in stamps]
+            stamp = annotations(daemon_set["spec"]["template"]).get(STAMP_ANNOTATION)
+            if _is_stale(daemon_set, policy["spec"]) or own not in ([], [stamp]):
+                faults = OperatorFaults(client, policy, set()).find([])
+                return _summary({}, faults, f"{name_of(daemon_set)} is not updated yet")
+        return None
+
+
+class NodeServes(Gate):
+    """One node runs the driver that it is to have, and offers its GPUs."""
+
+    def __init__(self, site: Site, name: str) -> None:
+        self.subject, self._site, self._name = f"Node/{name}", site, name
+
+    def check(self, client: Client) -> Pending | None:
+        setup, policy = GpuSetup(self._site), live_policy(self._site)
+        if not (node := next((each for each in setup.nodes if each.name == self._name), None)):
+            return Pending("it is gone, or has no GPU any more", hopeless=True)
+        listed = self._site.live.list("v1", "Pod", NAMESPACE)
+        pods = [p for p in listed if operand(p) and p["spec"].get("nodeName") == node.name]
+        needed = [DRIVER, VALIDATOR] if setup.installs_driver_on(node) else [VALIDATOR]
+        if any(map(is_deleted, pods)):
+            waiting = Pending("its old pods are still stopping")
+        elif missing := [app for app in needed if app not in map(operand, pods)]:
+            waiting = Pending(f"it has no {missing[0]} pod yet")
+        elif troubles := list(filter(None, map(pod_trouble, holding_up(pods)))):
+            waiting = Pending(troubles[0].reason)
+        elif short := _shortfall(node, policy["spec"]):
+            waiting = replace(short, reason=f"it {short.reason}")
+        else:
+            return None
+        return replace(waiting, faults=OperatorFaults(client, policy, set()).find([node]))
 
 
 def _without_gpu_nodes(nodes: list[GpuNode]) -> Pending:
@@ -160,15 +228,21 @@ def _mismatches(node: GpuNode, spec: Obj, capacity: dict[str, int], layout: str)
             yield f"offers {offered} {name}, and should offer {expected}"
 
 
-def _lags(daemon_set: Obj, spec: Obj, *, lenient: bool) -> bool:
+def _is_stale(daemon_set: Obj, spec: Obj) -> bool:
     """The policy's status has no generation, so its Ready may be that of an earlier spec."""
-    if not any(owner["kind"] == "ClusterPolicy" for owner in owners(daemon_set)):
+    kinds = {owner["kind"] for owner in owners(daemon_set)} & {"ClusterPolicy", "NVIDIADriver"}
+    seen = dig(daemon_set, "status", "observedGeneration", default=0)
+    if kinds and seen < daemon_set["metadata"]["generation"]:
+        return True
+    if "ClusterPolicy" not in kinds:
         return False
     name, template = name_of(daemon_set), daemon_set["spec"]["template"]
     charts = {labels(template).get(_CHART), dig(spec, "daemonsets", "labels", _CHART)}
     if len(charts - {None}) > 1:
         return True
-    if name.startswith("nvidia-driver-daemonset") and dig(spec, "driver", "version"):
+    if name.startswith(DRIVER) and dig(spec, "driver", "useNvidiaDriverCRD"):
+        return True
+    if name.startswith(DRIVER) and dig(spec, "driver", "version"):
         images = [container["image"] for container in template["spec"]["containers"]]
         if not any(str(spec["driver"]["version"]) in image for image in images):
             return True
@@ -182,8 +256,12 @@ def _lags(daemon_set: Obj, spec: Obj, *, lenient: bool) -> bool:
         wanted = {dig(spec, "devicePlugin", "config", "name", default="")}
         if any(found.startswith(CONFIG_PREFIX) for found in mounted ^ wanted):
             return True
-    status = daemon_set.get("status") or {}
-    if status.get("observedGeneration", 0) < daemon_set["metadata"]["generation"]:
-        return True
+    return False
+
+
+def _is_rolling(daemon_set: Obj) -> bool:
+    if not any(owner["kind"] in ("ClusterPolicy", "NVIDIADriver") for owner in owners(daemon_set)):
+        return False
+    status = daemon_set["status"]
     done = min(status.get("updatedNumberScheduled", 0), status.get("numberAvailable", 0))
-    return bool(done < status["desiredNumberScheduled"]) and not lenient
+    return bool(done < status["desiredNumberScheduled"])

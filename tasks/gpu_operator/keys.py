@@ -15,3 +15,9 @@ LOADED_DRIVER = "nvidia.com/cuda.driver-version.full"
 #: Annotation on a Node: which of its labels are ours, and which inventory groups they rest on.
 NOTE = "mlrack/gpu-labels"
 NOTE_FORMAT = 1
+#: Our label, where the nodes have different drivers: the version that this one runs.
+DRIVER_VERSION = "mlrack/driver"
+#: Annotation on a Node, from the cordon for a new driver until that has passed the GPU check.
+TURN = "mlrack/driver-turn"
+#: On an NVIDIADriver's DaemonSets: a digest of its spec.
+STAMP_ANNOTATION = "mlrack/driver-spec"

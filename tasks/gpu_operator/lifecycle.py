@@ -16,10 +16,12 @@ from mlrack.site import Site
 from .labels import NodeLabels
 from .neighbours import NEIGHBOURS
 from .nodes import NAMESPACE
-from .setup import live_policy
+from .rollout import PauseUpgrades
+from .setup import GpuSetup, is_paused, live_policy
 from .work import driver_users, gpu_pods, mig_users
 
-_DRIVER_POD = re.compile(r"spec\.(daemonsets|driver(?!\.upgradePolicy))\b")
+_DRIVER_POD = re.compile(r"spec\.(daemonsets|gds|gdrcopy|driver(?!\.upgradePolicy))\b")
+_AUTO_UPGRADE = ("spec", "driver", "upgradePolicy", "autoUpgrade")
 
 
 class GpuRules(Rules):
@@ -51,7 +53,14 @@ class GpuRules(Rules):
     def at_waypoint(self, site: Site) -> dict[str, Any]:
         """Each release has a driver of its own, and one change of driver is enough."""
         version = _driver(live_policy(site)) or site.settings.gpu_driver_version
-        return {"gpu_driver_version": version}
+        return {} if GpuSetup(site).per_group else {"gpu_driver_version": version}
+
+    def before_upgrade(self, site: Site, upgrade: Upgrade) -> Iterator[Step]:
+        diff = upgrade.diff("ClusterPolicy")
+        paths = [field.path for field in diff.fields] if diff and diff.action else []
+        changes = upgrade.running not in ("", upgrade.wanted) or any(map(_DRIVER_POD.match, paths))
+        if changes and _driver(live_policy(site)) and GpuSetup(site).rolls_by_turns:
+            yield PauseUpgrades(site)
 
     def side_effects(self, site: Site, upgrade: Upgrade) -> Iterator[Change]:
         diff = upgrade.diff("ClusterPolicy")
@@ -62,7 +71,7 @@ class GpuRules(Rules):
                     "restart",
                     "the GPU driver",
                     (FieldChange("driver.version", old, new),),
-                    f"{old} to {new}; pods that use a GPU are ended. "
+                    f"{old} to {new}, on one idle node at a time. "
                     "gpu_driver_version keeps a driver",
                 )
 
@@ -71,8 +80,10 @@ class GpuRules(Rules):
 
     def disruptions(self, site: Site, diff: ObjectDiff) -> Iterator[Disruption]:
         paths = {field.path for field in diff.fields} if diff.ref.kind == "ClusterPolicy" else set()
-        # The operator answers any change of the driver's pod by evicting the GPUs' users.
-        if driver := set(filter(_DRIVER_POD.match, paths)):
+        # Unless it is paused, the operator answers a change of that pod by evicting GPUs' users.
+        if ".".join(_AUTO_UPGRADE) in paths and not is_paused(diff.desired["spec"]):
+            yield Disruption("its own driver upgrade", (_AUTO_UPGRADE,), driver_users(site))
+        if (driver := set(filter(_DRIVER_POD.match, paths))) and not GpuSetup(site).rolls_by_turns:
             loaded = _driver(diff.desired) if driver == {"spec.driver.version"} else None
             # The validator's settings follow the driver's version.
             parts = tuple(("spec", part) for part in ("driver", "daemonsets", "validator"))
@@ -97,6 +108,7 @@ class GpuRules(Rules):
 
 
 def _driver(policy: Obj) -> str:
-    """The version of the operator's own driver. Empty where the hosts have theirs."""
+    """The version of the policy's own driver. Empty where hosts or NVIDIADrivers bring them."""
     driver = dig(policy, "spec", "driver", default={})
-    return "" if driver.get("enabled") is False else str(driver.get("version", ""))
+    elsewhere = driver.get("enabled") is False or driver.get("useNvidiaDriverCRD")
+    return "" if elsewhere else str(driver.get("version", ""))

@@ -10,14 +10,18 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import use_theirs, without_theirs
 from mlrack.site import Site
+from mlrack.tasks.common.node_patches import NodePatches
+from mlrack.tasks.common.placement import add_tolerations, placed
 
 from . import nfd
-from .gates import STAMP, GpusReady
+from .drivers import driver_objects, first_labels
+from .gates import STAMP, DriversCaughtUp, GpusReady
 from .labels import NodeLabels, lost_layouts
 from .lifecycle import GpuRules
 from .nodes import NAMESPACE
 from .preflight import gpu_problems
-from .setup import OPT_OUT, GpuSetup, env_of, rendered_policy
+from .rollout import Rollout
+from .setup import OPT_OUT, GpuSetup, env_of, is_paused, rendered_policy
 from .sharing import UNSHARED, mig_strategy, plugin_config
 from .work import held_layouts
 from .workarounds import add_workarounds
@@ -31,14 +35,17 @@ _LOCATION = ComponentLocation(NAMESPACE, ("gpu-operator",), ("ClusterPolicy",))
 def install(site: Site) -> None:
     preflight.check(gpu_problems, site)
     preflight.check(lost_layouts, site)
-    operator, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    operator, resources = split_custom_resources(_adjusted(site, placed(site, manifests(site))))
     kubernetes.apply("operator", operator)
     kubernetes.wait("it serves", READY)
 
     # Before the policy, or the operator's driver and toolkit would start where they must not.
     kubernetes.run(NodeLabels(site))
+    kubernetes.run(NodePatches(site, "gpu_operator", "GPU Operator: drivers", first_labels))
     kubernetes.apply("policy", lambda: _for_these_nodes(site, resources))
     if name := dig(rendered_policy(site), "metadata", "name"):
+        kubernetes.wait("it has seen the driver", DriversCaughtUp(site))
+        kubernetes.run(Rollout(site))
         kubernetes.wait("the GPUs are there", lambda: [GpusReady(site, name)])
 
 
@@ -56,19 +63,23 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
 
 def _for_these_nodes(site: Site, resources: list[Obj]) -> list[Obj]:
     resources, config = deepcopy(resources), plugin_config(site, held_layouts(site))
-    for policy in select(resources, "ClusterPolicy"):
-        _adjust(site, ensure(policy, "spec"), config)
-    return [*filter(None, [config]), *resources]
-
-
-def _adjust(site: Site, spec: Obj, config: Obj | None) -> None:
     setup = GpuSetup(site)
+    for policy in select(resources, "ClusterPolicy"):
+        _adjust(site, setup, ensure(policy, "spec"), config)
+    return [*filter(None, [config]), *deepcopy(driver_objects(site, setup)), *resources]
+
+
+def _adjust(site: Site, setup: GpuSetup, spec: Obj, config: Obj | None) -> None:
     # Always spelled out, since the operator's own default changed between its releases.
     ensure(spec, "cdi")["enabled"] = setup.cdi
     for part in OPT_OUT:
         ensure(spec, part)["enabled"] = setup.enabled(part)
-    if site.settings.gpu_driver_version or setup.precompiled:
+    given = [site.settings, *(node.settings for node in setup.nodes if node.settings)]
+    if any(settings.gpu_driver_version for settings in given) or setup.precompiled:
         spec["driver"]["version"] = setup.driver_version
+    if setup.per_group:
+        spec["driver"]["useNvidiaDriverCRD"] = True
+    add_tolerations(site.members(), ensure(spec, "daemonsets"))
     add_workarounds(setup, spec)
     ensure(spec, "mig")["strategy"] = mig_strategy(site)
     if config:
@@ -81,3 +92,6 @@ def _adjust(site: Site, spec: Obj, config: Obj | None) -> None:
     stamp = {"name": STAMP, "value": digest(spec)[:16]}
     validator = ensure(spec, "validator")
     validator["env"] = [*(validator.get("env") or []), stamp]
+    # Only the rollout ends a pause, and that is no reason to restart the validator.
+    if setup.per_group or (setup.rolls_by_turns and is_paused(setup.live_spec)):
+        ensure(spec, "driver", "upgradePolicy")["autoUpgrade"] = False

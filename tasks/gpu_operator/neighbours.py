@@ -11,6 +11,7 @@ from mlrack.preflight.neighbours import harmless
 from mlrack.site import Site
 
 from .nodes import all_nodes, gpu_nodes, names_of
+from .sharing import all_entries
 
 _DISCOVERY = ("*gpu-feature-discovery",)
 _PLUGINS = (
@@ -29,7 +30,7 @@ def _judge(part: str, title: str, site: Site, workload: Obj, ours: list[Obj]) ->
         return None
     policy = next(iter(select(ours, "ClusterPolicy")), None)
     if policy is None or dig(policy, "spec", part, "enabled") is False:
-        if is_plugin and any(entry.time_slicing > 1 for entry in site.settings.gpu_sharing):
+        if is_plugin and any(entry.time_slicing > 1 for entry in all_entries(site)):
             cause = f"Only the operator's device plugin follows time_slicing, and {ref} runs."
             return Problem("gpu_sharing", cause, "Set it in that plugin's own configuration.")
         return None

@@ -1,28 +1,24 @@
 """The cluster's GPU nodes, each with all that the inventory, its host and its Node say."""
 
-import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from mlrack.errors import MlrackError, some
+from mlrack.errors import some
 from mlrack.facts import HostFacts
-from mlrack.kube.objects import Obj, annotations, condition, dig, is_true, labels, name_of
-from mlrack.site import Machine, Site
+from mlrack.kube.nodes import RETURNING, barring, drain_state, taints, tolerates
+from mlrack.kube.objects import Obj, condition, dig, is_true, labels
+from mlrack.site import Member, Site
+from mlrack.tasks.common.marks import read_note
 
 from .devices import gpu_resources
-from .keys import NFD_PREFIX, NOTE, NOTE_FORMAT, VENDOR_LABELS
+from .keys import NFD_PREFIX, NOTE, VENDOR_LABELS
 
 NAMESPACE = "gpu-operator"
 _RESTART_TIME = timedelta(minutes=2)
 
 
 @dataclass(frozen=True)
-class GpuNode:
-    name: str
-    #: Empty when rendering without a cluster.
-    obj: Obj
-    machine: Machine | None
-
+class GpuNode(Member):
     @property
     def facts(self) -> HostFacts | None:
         return self.machine.facts if self.machine else None
@@ -59,32 +55,16 @@ class GpuNode:
 
     def noted(self, key: str) -> list[str]:
         """The "labels" or "groups" of our note on the node."""
-        if (text := annotations(self.obj).get(NOTE)) is None:
-            return []
-        try:
-            note = json.loads(text)
-            if note["format"] == NOTE_FORMAT:
-                return [str(entry) for entry in note[key]]
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise MlrackError(
-            f"The annotation {NOTE} on node {self.name} is damaged, or from a newer mlrack.",
-            f"Upgrade mlrack, or run `kubectl annotate node {self.name} {NOTE}-`.",
-        )
+        return list(map(str, read_note(self.obj, NOTE, key).get(key, [])))
 
 
 def all_nodes(site: Site, nodes: list[Obj] | None = None) -> list[GpuNode]:
-    nodes = site.nodes if nodes is None else nodes
-    if not nodes:
-        return [GpuNode(machine.name, {}, machine) for machine in site.machines]
-    machines = {machine.node: machine for machine in site.machines}
-    named = sorted((name_of(node), index) for index, node in enumerate(nodes))
-    return [GpuNode(name, nodes[index], machines.get(name)) for name, index in named]
+    return [GpuNode(**vars(member)) for member in site.members(nodes)]
 
 
 def gpu_nodes(site: Site, nodes: list[Obj] | None = None) -> list[GpuNode]:
     """The nodes on which the operator is to offer GPUs, whether or not it has found them yet."""
-    return [node for node in all_nodes(site, nodes) if _has_gpu(node) and not _opted_out(node)]
+    return [node for node in all_nodes(site, nodes) if has_gpu(node) and not _opted_out(node)]
 
 
 def names_of(nodes: list[GpuNode]) -> str:
@@ -96,10 +76,20 @@ def is_surveyed(node: GpuNode) -> bool:
     return any(key.startswith(NFD_PREFIX) for key in node.labels)
 
 
+def absence(node: GpuNode) -> str:
+    """Why the run does nothing on the node; empty where it does."""
+    state = drain_state(node.obj)
+    if state and (state != RETURNING or (node.machine and not node.facts)):
+        return "it is drained"
+    if not node.settings:
+        return "it is not in the inventory"
+    return "" if node.up else "it is down"
+
+
 def excuses(nodes: list[GpuNode], policy_spec: Obj) -> dict[str, str]:
     """Node -> why the run does not wait for its GPUs."""
-    excused = {node.name: "it is down" for node in nodes if not node.up}
-    without = [node for node in nodes if node.up and not gpu_resources(node.obj)]
+    excused = {node.name: reason for node in nodes if (reason := absence(node))}
+    without = [node for node in nodes if node.name not in excused and not gpu_resources(node.obj)]
     for node in without:
         if taint := _barring_taint(node, policy_spec):
             excused[node.name] = (
@@ -118,23 +108,11 @@ def excuses(nodes: list[GpuNode], policy_spec: Obj) -> dict[str, str]:
 def _barring_taint(node: GpuNode, policy_spec: Obj) -> str:
     own = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
     tolerations = dig(policy_spec, "daemonsets", "tolerations") or own
-    for taint in dig(node.obj, "spec", "taints", default=[]):
-        # Those of the node's own conditions pass, or are tolerated by every DaemonSet.
-        if taint["effect"] == "PreferNoSchedule" or taint["key"].startswith("node.kubernetes.io/"):
-            continue
-        if not any(_tolerates(toleration, taint) for toleration in tolerations):
-            return str(taint["key"])
-    return ""
+    keys = (t["key"] for t in barring(taints(node.obj)) if not tolerates(tolerations, t))
+    return str(next(keys, ""))
 
 
-def _tolerates(toleration: Obj, taint: Obj) -> bool:
-    any_value = toleration.get("operator") == "Exists"
-    return all(toleration.get(key) in (None, "", taint[key]) for key in ("key", "effect")) and (
-        any_value or toleration.get("value", "") == taint.get("value", "")
-    )
-
-
-def _has_gpu(node: GpuNode) -> bool:
+def has_gpu(node: GpuNode) -> bool:
     return bool(
         (node.machine and "gpu_nodes" in node.machine.groups)
         or any(node.labels.get(key) == "true" for key in VENDOR_LABELS)

@@ -17,7 +17,8 @@ PLUGIN_STEP = "plugin-validation"
 def operand(pod: Obj) -> str:
     """Which of the GPU Operator's pods on a node it is; empty for any other."""
     app = labels(pod).get("app", "")
-    if app.startswith(DRIVER):  # A precompiled driver's is named after its kernel.
+    # A precompiled driver's is named after its kernel, and an NVIDIADriver's after its system.
+    if app.startswith((DRIVER, "nvidia-gpu-driver-")):
         return DRIVER
     return app if app.startswith(("nvidia-", "gpu-feature-discovery")) else ""
 

@@ -8,6 +8,7 @@ from mlrack.pins import minor
 from mlrack.site import Site
 
 from .driver_checks import check_drivers
+from .drivers import check_groups
 from .gates import NO_GPU, NO_GPU_REMEDY
 from .keys import DEPLOY_TOOLKIT, VENDOR_LABELS
 from .nfd import foreign_worker
@@ -28,6 +29,7 @@ def gpu_problems(site: Site) -> Iterator[Problem]:
     yield from _runtimes(setup)
     yield from _runtime_class(site, setup)
     yield from check_drivers(site, setup)
+    yield from check_groups(site, setup)
     for node in setup.nodes:
         if node.facts and node.facts.gpus == ():
             if node.machine and "gpu_nodes" in node.machine.groups:

@@ -12,18 +12,21 @@ from weakref import WeakKeyDictionary
 from mlrack.errors import MlrackError
 from mlrack.facts import Containerd
 from mlrack.kube.objects import Obj, dig, select
+from mlrack.kube.record import Entry
 from mlrack.pins import minor
 from mlrack.site import Site
 from mlrack.sources.request import read_values
 from mlrack.stack.patches import apply_patches
 
-from .keys import DEPLOY_DRIVER, DEPLOY_TOOLKIT, LOADED_DRIVER
+from .keys import DEPLOY_DRIVER, DEPLOY_TOOLKIT, DRIVER_VERSION, LOADED_DRIVER
 from .nodes import GpuNode, all_nodes, gpu_nodes
 from .support import CDI_SINCE, operator_line
 
 Software = Literal["driver", "toolkit"]
 
 POLICY_API = "nvidia.com/v1"
+#: How the names of our NVIDIADrivers start.
+OUR_DRIVERS = "mlrack-"
 #: The node label that keeps the operator's own off a node.
 OPT_OUT: dict[Software, str] = {"driver": DEPLOY_DRIVER, "toolkit": DEPLOY_TOOLKIT}
 
@@ -68,6 +71,11 @@ def live_policy(site: Site) -> Obj:
     return followed(site.live.list(POLICY_API, "ClusterPolicy"))
 
 
+def is_paused(policy_spec: Obj) -> bool:
+    """Whether the operator leaves outdated driver pods as they are."""
+    return dig(policy_spec, "driver", "upgradePolicy", "autoUpgrade") is False
+
+
 def chart_value(site: Site, *keys: str) -> Any:
     """What the user set under these keys in `gpu_operator_values`, or None."""
     return dig(read_values(site.settings.gpu_operator_values), *keys)
@@ -94,11 +102,50 @@ class GpuSetup:
 
     @property
     def driver_version(self) -> str:
-        """Of the operator's driver, as its image is named."""
+        """The policy's, as its image is named."""
+        one = len(self.versions) == 1 and not self.per_group
+        return next(iter(self.versions)) if one else self._usual_version
+
+    def version_for(self, node: GpuNode) -> str:
+        """Of the operator's driver, where the node takes that."""
+        if not node.settings:
+            return node.labels.get(DRIVER_VERSION) or self.driver_version
+        own = node.settings.gpu_driver_version
+        usual = own == self._site.settings.gpu_driver_version
+        return self._usual_version if usual else self._as_named(own)
+
+    @cached_property
+    def versions(self) -> dict[str, list[GpuNode]]:
+        """Those that the settings ask for."""
+        found: dict[str, list[GpuNode]] = {}
+        for node in self.nodes:
+            if node.settings and self.installs_driver_on(node):
+                found.setdefault(self.version_for(node), []).append(node)
+        return found
+
+    @cached_property
+    def per_group(self) -> bool:
+        """Whether NVIDIADrivers of ours bring the drivers. The operator knows no way back."""
+        recorded = self._site.record.components.get("gpu_operator", Entry()).objects
+        ours = (ref.kind == "NVIDIADriver" and ref.name.startswith(OUR_DRIVERS) for ref in recorded)
+        return len(self.versions) > 1 or any(ours)
+
+    @property
+    def rolls_by_turns(self) -> bool:
+        """Not where the site has switched upgrades off, or has NVIDIADrivers of its own."""
+        driver = self.patched_driver
+        upgrades = bool(dig(driver, "upgradePolicy", "autoUpgrade"))
+        return self.per_group or (upgrades and not driver.get("useNvidiaDriverCRD"))
+
+    @property
+    def _usual_version(self) -> str:
         patched = self.patched_driver.get("version")
         if patched != dig(self.spec, "driver", "version"):
             return str(patched)
-        version = self._site.settings.gpu_driver_version or str(patched or "")
+        return self._as_named(self._site.settings.gpu_driver_version)
+
+    def _as_named(self, given: str | None) -> str:
+        version = given or str(self.patched_driver.get("version") or "")
         by_branch = self.precompiled and not self.own_driver_image
         return version.partition(".")[0] if by_branch else version
 
@@ -118,7 +165,7 @@ class GpuSetup:
     def driver_on(self, node: GpuNode) -> str:
         """The version that the node has or is to get; empty where that is not known."""
         if self.installs_driver_on(node):
-            return self.driver_version
+            return self.version_for(node)
         return (node.facts and node.facts.driver_version) or node.labels.get(LOADED_DRIVER, "")
 
     def installs_driver_on(self, node: GpuNode) -> bool:
@@ -126,26 +173,31 @@ class GpuSetup:
         found = node.facts.driver == "host" if node.facts else _has_opted_out(node)
         return not found and not self.from_host("driver", node)
 
-    def mode(self, part: Software) -> str:
+    def mode(self, part: Software, node: GpuNode | None = None) -> str:
         """The setting or, while that is `auto`, what `gpu_operator_values` asks for."""
-        mode: str = getattr(self._site.settings, f"gpu_{part}")
+        mode: str = getattr((node and node.settings) or self._site.settings, f"gpu_{part}")
         if mode != "auto":
             return mode
         if dig(self.spec, part, "enabled") is False:
             return "host"
         return "operator" if chart_value(self._site, part, "enabled") else "auto"
 
+    def modes(self, part: Software) -> set[str]:
+        return {self.mode(part, node) for node in self.nodes} or {self.mode(part)}
+
     def enabled(self, part: Software) -> bool:
         """Whether the operator runs its own on any node."""
-        if self.mode(part) != "auto":
-            return self.mode(part) == "operator"
+        if (modes := self.modes(part)) == {"host"} or "operator" in modes:
+            return "operator" in modes
         if not self.nodes:
             return dig(self.live_spec, part, "enabled") is not False
         return not all(self.from_host(part, node) for node in self.nodes)
 
     def from_host(self, part: Software, node: GpuNode) -> bool:
-        if self.mode(part) != "auto":
-            return self.mode(part) == "host"
+        if not node.settings and OPT_OUT[part] in node.noted("labels"):
+            return True
+        if (mode := self.mode(part, node)) != "auto":
+            return mode == "host"
         found = self._has_driver(node) if part == "driver" else self._has_toolkit(node)
         if found and part == "toolkit" and self.cdi and self._some_node_lacks_toolkit:
             # With the operator's toolkit on, every device plugin calls the hook in its folder.
@@ -182,16 +234,19 @@ class GpuSetup:
     def live_spec(self) -> Obj:
         return dict(live_policy(self._site).get("spec", {}))
 
-    @cached_property
+    @property
     def patched_driver(self) -> Obj:
-        """The driver's section with the user's patches, the only way to change it from a mirror."""
+        return self.patched_spec.get("driver") or {}
+
+    @cached_property
+    def patched_spec(self) -> Obj:
+        """With the user's patches, the only way to change the driver's section from a mirror."""
         policy, patches = rendered_policy(self._site), self._site.settings.gpu_operator_patches
         # One may rest on our own changes. A wrong one is told of later.
         with suppress(MlrackError):
             found = apply_patches([policy] if policy else [], patches, "", must_match=False)
             policy = found[0] if found else policy
-        driver: Obj = dig(policy, "spec", "driver", default={})
-        return driver
+        return policy.get("spec") or {}
 
     @cached_property
     def _some_node_lacks_toolkit(self) -> bool:

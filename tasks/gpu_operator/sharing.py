@@ -8,6 +8,7 @@ from mlrack.errors import Problem
 from mlrack.kube.objects import Obj, dig, digest
 from mlrack.settings.gpu import GpuSharing
 from mlrack.site import Site
+from mlrack.tasks.common.marks import coming
 
 from .devices import GPU, MIG_PREFIX
 from .keys import MIG_CAPABLE, MIG_CONFIG, MIG_OFF, PLUGIN_CONFIG
@@ -26,14 +27,31 @@ _UNSTABLE_LABEL = re.compile(
 STABLE_LABELS = "Use nvidia.com/gpu.family, or a label of your own."
 
 
+def all_entries(site: Site) -> list[GpuSharing]:
+    return [entry for entries in _lists(site) for entry in entries]
+
+
+def _lists(site: Site) -> list[tuple[GpuSharing, ...]]:
+    """Each value of `gpu_sharing`, the cluster's first."""
+    found = [site.settings.gpu_sharing]
+    for machine in site.machines:
+        found += [] if machine.settings.gpu_sharing in found else [machine.settings.gpu_sharing]
+    return found
+
+
 def mig_strategy(site: Site) -> str:
     settings = site.settings
     if settings.gpu_mig_strategy != "auto":
         return settings.gpu_mig_strategy
-    uneven = any(entry.mig == _UNEVEN_LAYOUT for entry in settings.gpu_sharing)
+    uneven = _UNEVEN_LAYOUT in site.live.once(("layouts",), lambda: _layouts(site))
     if uneven and not chart_value(site, "mig", "strategy"):
         return "mixed"
     return str(dig(rendered_policy(site), "spec", "mig", "strategy", default="single"))
+
+
+def _layouts(site: Site) -> set[str | None]:
+    kept = (sharing_labels(site, node) for node in all_nodes(site) if not node.settings)
+    return {entry.mig for entry in all_entries(site)} | {each.get(MIG_CONFIG) for each in kept}
 
 
 def mig_resource(layout: str) -> str | None:
@@ -53,25 +71,29 @@ def replicas_of(config_key: str) -> int:
     return int(match[1]) if match else 1
 
 
-def sharing_groups(site: Site, node: GpuNode) -> list[str]:
+def sharing_groups(node: GpuNode) -> list[str]:
     """The node's inventory groups, of those that `gpu_sharing` names."""
-    # A host that is unreachable, or was left out of the inventory, stays in those that it had.
+    # With an inventory that lists no nodes, a node stays in those that it had.
     groups = set(node.machine.groups if node.machine else node.noted("groups"))
-    return sorted(groups & {entry.group or "" for entry in site.settings.gpu_sharing})
+    entries = node.settings.gpu_sharing if node.settings else ()
+    return sorted(groups & {entry.group or "" for entry in entries})
 
 
-def entry_for(site: Site, node: GpuNode) -> GpuSharing | None:
-    groups = sharing_groups(site, node)
-    for entry in site.settings.gpu_sharing:
+def entry_for(node: GpuNode) -> GpuSharing | None:
+    groups = sharing_groups(node)
+    for entry in node.settings.gpu_sharing if node.settings else ():
         chosen = entry.group in (None, *groups) and (not entry.nodes or node.name in entry.nodes)
-        if chosen and entry.node_labels.items() <= node.labels.items():
+        if chosen and entry.node_labels.items() <= coming(node).labels.items():
             return entry
     return None
 
 
 def sharing_labels(site: Site, node: GpuNode) -> dict[str, str]:
+    if not node.settings:
+        ours = {PLUGIN_CONFIG, MIG_CONFIG} & {*node.noted("labels")} & node.labels.keys()
+        return {key: node.labels[key] for key in ours}
     wanted = {}
-    if entry := entry_for(site, node):
+    if entry := entry_for(node):
         if entry.time_slicing > 1:
             wanted[PLUGIN_CONFIG] = _config_key(site, entry)
         if entry.mig:
@@ -86,8 +108,9 @@ def plugin_config(site: Site, held: Collection[str]) -> Obj | None:
     operator itself restarts the plugin, whatever becomes of this run.
     """
     data = {UNSHARED: json.dumps({"version": "v1"}) + "\n"}
-    keys = [_config_key(site, each) for each in site.settings.gpu_sharing if each.time_slicing > 1]
-    keys += [node.labels.get(PLUGIN_CONFIG, "") for node in all_nodes(site) if node.name in held]
+    keys = [_config_key(site, each) for each in all_entries(site) if each.time_slicing > 1]
+    keeping = (node for node in all_nodes(site) if node.name in held or not node.settings)
+    keys += [node.labels.get(PLUGIN_CONFIG, "") for node in keeping]
     for match in filter(None, map(_CONFIG_KEY.fullmatch, keys)):
         shared = {"name": f"nvidia.com/{match[2] or 'gpu'}", "replicas": int(match[1])}
         config = {"version": "v1", "sharing": {"timeSlicing": {"resources": [shared]}}}
@@ -98,11 +121,11 @@ def plugin_config(site: Site, held: Collection[str]) -> Obj | None:
 
 
 def check_sharing(site: Site) -> Iterator[Problem]:
-    for index, entry in enumerate(site.settings.gpu_sharing):
+    for index, entry in (each for entries in _lists(site) for each in enumerate(entries)):
         for cause, remedy in _conflicts(site, entry):
             yield Problem(f"gpu_sharing[{index}]", cause, remedy)
         yield from _unknown_names(site, entry, f"gpu_sharing[{index}]")
-    for node in gpu_nodes(site):
+    for node in (node for node in gpu_nodes(site) if node.settings):
         layout = sharing_labels(site, node).get(MIG_CONFIG, MIG_OFF)
         if layout != MIG_OFF and node.labels.get(MIG_CAPABLE) == "false":
             product = node.labels.get("nvidia.com/gpu.product", "GPU")

@@ -13,6 +13,20 @@ spec:
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
       subresources: {status: {}}
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: nvidiadrivers.nvidia.com}
+spec:
+  group: nvidia.com
+  names: {kind: NVIDIADriver, plural: nvidiadrivers}
+  scope: Cluster
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+      subresources: {status: {}}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: gpu-operator, namespace: gpu-operator}
@@ -53,6 +67,7 @@ spec:
     repository: registry.example.com/stand-in
     image: driver
     version: 580.105.08
+    upgradePolicy: {autoUpgrade: true}
   toolkit:
     enabled: true
     repository: registry.example.com/stand-in

@@ -93,6 +93,9 @@ class OperatorLine:
     nvidia_smi: tuple[str, ...]
     #: Whether its feature discovery labels nodes through files, which SELinux forbids.
     labels_by_file: bool = False
+    #: Whether an NVIDIADriver has its own upgrade policy. Such an operator also leaves the drivers
+    #: running when it switches to NVIDIADrivers.
+    policy_per_driver: bool = False
 
 
 _SMI = ("/usr/bin/nvidia-smi", "/usr/lib/wsl/lib/nvidia-smi")
@@ -100,7 +103,7 @@ _MORE_SMI = tuple(f"{folder}/nvidia-smi" for folder in ("/usr/sbin", "/bin", "/s
 OPERATORS = (
     OperatorLine((0, 0), 12.9, 0, _SMI, labels_by_file=True),
     OperatorLine((26, 3), 12.9, 575, _SMI),
-    OperatorLine((26, 7), 13.2, 595, _SMI + _MORE_SMI),
+    OperatorLine((26, 7), 13.2, 595, _SMI + _MORE_SMI, policy_per_driver=True),
 )
 
 #: The OS tags that NVIDIA builds its driver for. Older operators ask for RHEL's minor versions.

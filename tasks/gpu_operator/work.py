@@ -33,11 +33,11 @@ def driver_users(site: Site, unless_loaded: str | None = None) -> list[Obj]:
     if dig(live_policy(site), "spec", "driver", "enabled") is False:
         return []
     nodes = (node for node in all_nodes(site) if node.labels.get(DEPLOY_DRIVER, "true") == "true")
-    return _pods_on(site, [n for n in nodes if n.labels.get(LOADED_DRIVER, "") != unless_loaded])
+    return pods_on(site, [n for n in nodes if n.labels.get(LOADED_DRIVER, "") != unless_loaded])
 
 
 def mig_users(site: Site) -> list[Obj]:
-    return _pods_on(
+    return pods_on(
         site, [n for n in all_nodes(site) if n.labels.get(MIG_CONFIG, MIG_OFF) != MIG_OFF]
     )
 
@@ -51,22 +51,22 @@ def held_layouts(site: Site) -> dict[str, list[Obj]]:
     if site.settings.disrupt_jobs:
         return held
     for node in gpu_nodes(site):
-        if node.name not in held and _gets_new_layout(site, node):
+        if node.settings and node.name not in held and gets_new_layout(site, node):
             # A new layout may rest on a new strategy, which is one for all nodes.
             strategy = dig(live_policy(site), "spec", "mig", "strategy")
             others = mig_users(site) if strategy != mig_strategy(site) else []
-            if pods := _pods_on(site, [node]) or others:
+            if pods := pods_on(site, [node]) or others:
                 held[node.name] = pods
     return held
 
 
-def _gets_new_layout(site: Site, node: GpuNode) -> bool:
+def gets_new_layout(site: Site, node: GpuNode) -> bool:
     wanted = sharing_labels(site, node)
     ours = LAYOUT.keys() & {*wanted, *node.noted("labels")}
     return any(node.labels.get(key, LAYOUT[key]) != wanted.get(key, LAYOUT[key]) for key in ours)
 
 
-def _pods_on(site: Site, nodes: list[GpuNode]) -> list[Obj]:
+def pods_on(site: Site, nodes: list[GpuNode]) -> list[Obj]:
     def index() -> dict[str, list[Obj]]:
         by_node = defaultdict(list)
         for pod in gpu_pods(site):

@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from mlrack.component import Disruption, JobKind, Loss, Neighbour, Rules
+from mlrack.component import Disruption, JobKind, Loss, Neighbour, Rules, Step
 from mlrack.kube.amounts import flavors
 from mlrack.kube.compare import ObjectDiff
-from mlrack.kube.objects import Obj, Ref, dig, name_of, namespace_of, owners
+from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, namespace_of, owners
 from mlrack.site import Site
+from mlrack.tasks.common.node_patches import NodePatches, relabelling
+
+from .flavors import FLAVOR, MODEL
 
 GROUP = "kueue.x-k8s.io"
 _WORKLOADS = JobKind(f"{GROUP}/", "Workload")
@@ -44,7 +47,17 @@ class KueueRules(Rules):
     def loss(self, site: Site, ref: Ref) -> Loss | None:
         if ref.kind == "LocalQueue":
             return Loss("queue_namespace" if _has_moved(site, ref) else "local_queues", str(ref))
+        if ref.kind == "ResourceFlavor":
+            of_model = MODEL in labels(site.live.get(f"{GROUP}/", ref.kind, ref.name))
+            if of_model or (site.settings.flavors_by_model and ref.name == "gpu"):
+                return Loss("flavors_by_model", str(ref))
         return Loss(_SETTINGS[ref.kind], str(ref)) if ref.kind in _SETTINGS else None
+
+    def after_removal(self, site: Site) -> list[Step]:
+        def unlabelled(site: Site) -> Iterator[tuple[Obj, Obj]]:
+            return (relabelling(node, {FLAVOR: None}) for node in site.nodes)
+
+        return [NodePatches(site, "kueue", "Kueue: the nodes' flavors", unlabelled)]
 
 
 def queue_users(site: Site, ref: Ref) -> list[Obj]:

@@ -1,11 +1,8 @@
 """Kueue: the controller that admits jobs by quota."""
 
-from collections.abc import Iterator
-
 from mlrack import preflight
 from mlrack.component import ComponentLocation
 from mlrack.deploy import component, manifests, split_custom_resources
-from mlrack.errors import Problem, caution
 from mlrack.kube.gates import ConditionTrue, Probe
 from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
 from mlrack.kube.objects import Obj, ensure, named
@@ -15,8 +12,10 @@ from mlrack.operations.kubernetes import READY
 from mlrack.pins import minor
 from mlrack.site import Site
 from mlrack.tasks.common.editing import embedded_yaml
-from mlrack.tasks.gpu_operator.sharing import STABLE_LABELS, unstable_labels
+from mlrack.tasks.common.node_patches import NodePatches
+from mlrack.tasks.common.placement import placed
 
+from .flavors import ModelsKnown, empty_flavors, flavor_labels, flavor_problems
 from .lifecycle import GROUP, KueueRules
 from .queues import queues
 
@@ -34,23 +33,25 @@ LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), KINDS)
 
 @component("kueue", "Kueue", sources=("kueue",), rules=KueueRules(), location=LOCATION)
 def install(site: Site) -> None:
-    preflight.check(_flavor_problems, site)
-    manager, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    preflight.check(flavor_problems, site)
+    manager, resources = split_custom_resources(_adjusted(site, placed(site, manifests(site))))
     flavor = named(f"{GROUP}/v1beta2", "ResourceFlavor", "mlrack-probe")
     kubernetes.apply("manager", manager)
     kubernetes.wait("it serves", READY, Probe(flavor, controller=(NAMESPACE, _MANAGER)))
     kubernetes.apply("custom resources", resources)
 
-    kubernetes.after("gpu_operator")  # Quotas are sized from the GPUs.
-    kubernetes.apply("queues", lambda: queues(site))
+    kubernetes.after("gpu_operator", "nodes")  # Quotas are sized from the GPUs.
+    if site.settings.flavors_by_model:
+        kubernetes.wait("the GPUs' models are known", ModelsKnown(site))
+    kubernetes.run(NodePatches(site, "kueue", "Kueue: the nodes' flavors", flavor_labels))
+    kubernetes.apply("queues", lambda: _queues(site))
     kubernetes.wait("the queues are active", lambda: [active(queues(site))])
 
 
-def _flavor_problems(site: Site) -> Iterator[Problem]:
-    for flavor in site.settings.flavors:
-        for key in unstable_labels(flavor.node_labels):
-            cause = f"Time-slicing and MIG change the label {key}, and it then loses its nodes."
-            yield caution(f"flavor {flavor.name}", cause, STABLE_LABELS)
+def _queues(site: Site) -> list[Obj]:
+    for problem in empty_flavors(site):
+        site.warn(str(problem))  # Preflight may not have known the GPUs' labels.
+    return queues(site)
 
 
 def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:

@@ -1,14 +1,17 @@
 """Kueue's flavors and queues, and the quotas that are sized from the nodes."""
 
+from collections import Counter
 from decimal import Decimal
 
-from mlrack.kube.objects import Obj, labels
+from mlrack.kube.objects import Obj
 from mlrack.kube.quantity import parse_quantity
 from mlrack.settings import Settings
 from mlrack.settings.queues import GPU
 from mlrack.settings.teams import Team
 from mlrack.site import Site
 from mlrack.tasks.common.capacity import Totals, as_quantities, capacity
+
+from .flavors import flavor_objects, pools
 
 #: Amounts by flavor, then by resource.
 Quota = dict[str, dict[str, str]]
@@ -19,26 +22,27 @@ TEAMS_COHORT = "teams"
 def queues(site: Site) -> list[Obj]:
     settings = site.settings
     sized = quotas(settings, capacity_by_flavor(site))
-    cohort = TEAMS_COHORT if settings.teams else None
-    return site.render("kueue/queues.yaml.j2", settings=settings, quotas=sized, teams_cohort=cohort)
+    values = {"quotas": sized, "teams_cohort": TEAMS_COHORT if settings.teams else None}
+    return flavor_objects(site) + site.render("kueue/queues.yaml.j2", settings=settings, **values)
 
 
-def flavor_of(settings: Settings, team: Team) -> str:
-    return team.flavor or settings.flavors[0].name
+def gpus_of(settings: Settings, team: Team) -> dict[str, tuple[int, int]]:
+    """By flavor: what it is promised, and may borrow. Empty for a team with no kind of its own."""
+    default = "" if settings.flavors_by_model else settings.flavors[0].name
+    return {flavor: gpus for flavor, gpus in team.gpus_by_flavor(default).items() if flavor}
 
 
-def team_gpus(settings: Settings, flavor: str) -> int:
+def team_gpus(settings: Settings) -> Counter[str]:
     """What the teams are promised. Their CPU and memory are only ceilings, and may overlap."""
-    return sum(team.quota.gpu for team in settings.teams if flavor_of(settings, team) == flavor)
+    promised = Counter[str]()
+    for team in settings.teams:
+        promised.update({flavor: gpus[0] for flavor, gpus in gpus_of(settings, team).items()})
+    return promised
 
 
 def capacity_by_flavor(site: Site) -> dict[str, Totals]:
-    nodes, found = site.nodes, {}
-    for flavor in site.settings.flavors:
-        wanted = flavor.node_labels.items()
-        found[flavor.name] = capacity(site, [n for n in nodes if wanted <= labels(n).items()])
-        nodes = [node for node in nodes if not wanted <= labels(node).items()]
-    return found
+    nodes = {name: [n.obj for n in pool.nodes if n.obj] for name, pool in pools(site).items()}
+    return {name: capacity(site, nodes[name]) for name in nodes}
 
 
 def quotas(settings: Settings, available: dict[str, Totals]) -> dict[str, Quota]:
@@ -47,12 +51,13 @@ def quotas(settings: Settings, available: dict[str, Totals]) -> dict[str, Quota]
         queue.name: {flavor: {} for flavor in available} if queue.quota is None else queue.quota
         for queue in settings.cluster_queues
     }
+    teams = team_gpus(settings)
 
     def share(flavor: str, resource: str) -> Decimal:
         claims = [quota[flavor].get(resource) for quota in named.values() if flavor in quota]
         promised = sum(parse_quantity(claim) for claim in claims if claim is not None)
         left = available[flavor].get(resource, Decimal()) - promised
-        left -= team_gpus(settings, flavor) if resource == GPU else 0
+        left -= teams[flavor] if resource == GPU else 0
         return max(left, Decimal()) / claims.count(None)
 
     def complete(quota: Quota) -> Quota:

@@ -9,6 +9,7 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.site import Site
 from mlrack.tasks.common.editing import PRIVILEGED
+from mlrack.tasks.common.placement import placed
 
 from .lifecycle import CLASS, LocalPathRules
 
@@ -20,7 +21,7 @@ _LOCATION = ComponentLocation("local-path-storage", ("local-path-provisioner",))
     "local_path", "local-path", sources=("local-path",), rules=LocalPathRules(), location=_LOCATION
 )
 def install(site: Site) -> None:
-    provisioner, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    provisioner, resources = split_custom_resources(_adjusted(site, placed(site, manifests(site))))
     kubernetes.apply("provisioner", provisioner)
     kubernetes.wait("it serves", READY)
     kubernetes.apply("custom resources", resources)

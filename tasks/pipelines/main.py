@@ -9,6 +9,7 @@ from mlrack.operations import kubernetes
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
 from mlrack.tasks.common.editing import embedded_yaml
+from mlrack.tasks.common.placement import placed
 
 from . import access, data
 from .data import NAMESPACE
@@ -27,7 +28,7 @@ _LOCATION = ComponentLocation(NAMESPACE, ("ml-pipeline", "workflow-controller"))
     notes=access.directions,
 )
 def install(site: Site) -> None:
-    services, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    services, resources = split_custom_resources(_adjusted(site, placed(site, manifests(site))))
     preflight.check(data.check, site, services)
     preflight.check(refuse_while_restoring, site)
     preflight.check(access.check, site)

@@ -22,6 +22,7 @@ from mlrack.site import Site
 from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edit, Edits, patching
 from mlrack.tasks.common.mounts import pods_mounting
+from mlrack.tasks.common.placement import placed
 
 NFS_DRIVER = "nfs.csi.k8s.io"
 EFS_DRIVER = "efs.csi.aws.com"
@@ -85,7 +86,7 @@ def _driver_and_class(site: Site) -> list[Obj]:
     if theirs := _foreign_driver(site, driver):
         use_theirs(f"driver {_driver(share)}", Ref.of(theirs))
     else:
-        objects = sources.load([_PINS[_driver(share)]], None, mirror=site.mirror)
+        objects = placed(site, sources.load([_PINS[_driver(share)]], None, mirror=site.mirror))
     teams, live = {team.name for team in site.settings.teams}, kubeflow.namespaces(site)
     for name in shared_namespaces(site.settings):
         if name not in teams and (name not in live or is_ours(live[name])):

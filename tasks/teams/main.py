@@ -20,7 +20,8 @@ from mlrack.tasks.kueue.main import active
 from mlrack.tasks.pipelines.main import runner_roles
 
 from . import profiles
-from .quotas import GpuPromises, check_promises, hard_limits, team_queues
+from .promises import GpuPromises, check_promises
+from .quotas import hard_limits, team_queues
 from .removal import TeamRules, removed_teams, revocations
 
 
@@ -28,7 +29,7 @@ from .removal import TeamRules, removed_teams, revocations
 @component("teams", "Teams", rules=TeamRules())
 def install(site: Site) -> None:
     teams = site.settings.teams
-    kubernetes.after("gpu_operator", "volcano", "kueue")
+    kubernetes.after("gpu_operator", "nodes", "volcano", "kueue")
     if removed_teams(site):  # First, so that no later failure can leave their access standing.
         kubernetes.run(Edits(site, "teams", "Revoke removed teams", revocations))
     if not teams:

@@ -1,21 +1,13 @@
-"""The teams' hard quotas and queues, which together promise no more GPUs than exist."""
+"""The teams' hard quotas and queues."""
 
-import math
-from collections.abc import Iterator
-from decimal import Decimal
-
-from mlrack.component import Step
-from mlrack.errors import Problem, ProblemsError
-from mlrack.kube.changes import Change
 from mlrack.kube.objects import Obj
 from mlrack.kube.quantity import format_quantity, parse_quantity
 from mlrack.settings.queues import GPU
 from mlrack.settings.teams import Team
 from mlrack.site import Site
 from mlrack.tasks.common.capacity import as_quantities
-from mlrack.tasks.gpu_operator.devices import gpu_resources
-from mlrack.tasks.gpu_operator.nodes import all_nodes, gpu_nodes, is_surveyed
-from mlrack.tasks.kueue.queues import TEAMS_COHORT, capacity_by_flavor, flavor_of, team_gpus
+from mlrack.tasks.kueue.flavors import CPU
+from mlrack.tasks.kueue.queues import TEAMS_COHORT, capacity_by_flavor, gpus_of
 
 
 def hard_limits(team: Team) -> dict[str, str]:
@@ -33,10 +25,7 @@ def team_queues(site: Site) -> list[Obj]:
     settings, objects = site.settings, []
     if site.enabled("kueue"):
         available = {name: as_quantities(all_) for name, all_ in capacity_by_flavor(site).items()}
-        queues = []
-        for team in settings.teams:
-            flavor = flavor_of(settings, team)
-            queues.append((team, flavor, available[flavor] | _cpu_and_memory(team)))
+        queues = [(team, _flavors(site, team, available)) for team in settings.teams]
         objects += site.render("teams/queues.yaml.j2", queues=queues, cohort=TEAMS_COHORT)
     capabilities = {
         team.queue_name: {**_cpu_and_memory(team), GPU: str(team.gpu_limit)}
@@ -46,63 +35,20 @@ def team_queues(site: Site) -> list[Obj]:
     return objects + site.render("teams/volcano-queues.yaml.j2", capabilities=capabilities)
 
 
-def check_promises(site: Site) -> Iterator[Problem]:
-    """Before the first write, only what no outcome of this run could cover is refused."""
-    if site.enabled("kueue"):
-        yield from _shortfalls(site, _gpus_to_come(site))
-
-
-class GpuPromises(Step):
-    """The exact check, once the GPU Operator has made the GPUs visible."""
-
-    name = "Teams: check the GPU quotas"
-    component = "teams"
-    writes = False
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    def plan(self) -> list[Change]:
-        due = any(_shortfalls(self._site, 0))
-        return [Change("run", "the check of the teams' GPUs against the nodes'")] if due else []
-
-    def execute(self) -> None:
-        if problems := list(_shortfalls(self._site, 0)):
-            raise ProblemsError(problems)
-
-
-def _shortfalls(site: Site, to_come: float) -> Iterator[Problem]:
-    settings = site.settings
-    for flavor, totals in capacity_by_flavor(site).items():
-        teams = team_gpus(settings, flavor)
-        fixed = [(queue.quota or {}).get(flavor, {}).get(GPU) for queue in settings.cluster_queues]
-        others = sum(map(parse_quantity, filter(None, fixed)), Decimal())
-        existing = int(totals[GPU]) + to_come
-        if teams and teams + others > existing:
-            besides = f" and `cluster_queues` {others}" if others else ""
-            yield Problem(
-                "teams",
-                f"The teams are promised {teams} GPUs of the flavor {flavor!r}{besides}, but the "
-                f"nodes have {existing}.",
-                "Lower `quota.gpu`. With `borrow_gpus`, a team can use more while GPUs are idle.",
-            )
-
-
-def _gpus_to_come(site: Site) -> float:
-    """The most GPUs that this run may yet make visible."""
-    if not site.enabled("gpu_operator"):
-        return 0
-    if site.settings.gpu_sharing:
-        return math.inf
-    count, expected = 0, {node.name for node in gpu_nodes(site)}
-    for node in all_nodes(site):
-        if gpu_resources(node.obj, "capacity"):
-            continue
-        if node.facts and node.facts.gpus is not None:
-            count += len(node.facts.gpus)
-        elif node.name in expected or not is_surveyed(node):
-            return math.inf
-    return count
+def _flavors(site: Site, team: Team, available: dict[str, dict[str, str]]) -> list[Obj]:
+    gpus = gpus_of(site.settings, team)
+    if site.settings.flavors_by_model:
+        # For its jobs without a GPU. A team with no GPUs runs these wherever there is room.
+        spare = [CPU] if CPU in available else [] if gpus else list(available)
+        gpus = dict.fromkeys(spare, (0, 0)) | gpus
+    flavors = []
+    for name, (promised, borrowed) in gpus.items():
+        there = available[name]
+        amounts = there | _cpu_and_memory(team)
+        if len(gpus) > 1:  # Or a job would be sent to a flavor whose nodes are all drained.
+            amounts = {key: min(there[key], amounts[key], key=parse_quantity) for key in there}
+        flavors.append({**amounts, "name": name, "gpus": promised, "borrowed": borrowed})
+    return flavors
 
 
 def _cpu_and_memory(team: Team) -> dict[str, str]:

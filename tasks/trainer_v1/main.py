@@ -8,6 +8,7 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
+from mlrack.tasks.common.placement import placed
 
 from .lifecycle import TrainerV1Rules
 
@@ -20,7 +21,7 @@ _LOCATION = ComponentLocation(NAMESPACE, (_OPERATOR,), ("PyTorchJob", "TFJob"))
     "trainer_v1", "Trainer v1", sources=("trainer-v1",), rules=TrainerV1Rules(), location=_LOCATION
 )
 def install(site: Site) -> None:
-    operator, resources = split_custom_resources(_adjusted(site, manifests(site)))
+    operator, resources = split_custom_resources(_adjusted(site, placed(site, manifests(site))))
     job = named("kubeflow.org/v1", "PyTorchJob", "mlrack-probe", NAMESPACE)
     job["spec"] = {"pytorchReplicaSpecs": {}}
     kubernetes.apply("operator", operator)

@@ -12,6 +12,7 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import use_theirs
 from mlrack.site import Site
+from mlrack.tasks.common.placement import add_tolerations, placed
 from mlrack.tasks.volcano.main import PRIORITY_CLASS
 
 from .lifecycle import TrainerV2Rules
@@ -25,7 +26,7 @@ _LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), _KINDS)
 
 @component("trainer_v2", "Trainer v2", sources=_SOURCES, rules=TrainerV2Rules(), location=_LOCATION)
 def install(site: Site) -> None:
-    objects = manifests(site)
+    objects = placed(site, manifests(site))
     if home := foreign_jobset(site):
         use_theirs("JobSet", f"in {home}")
         objects = [obj for obj in objects if not name_of(obj).startswith("jobset")]
@@ -80,7 +81,7 @@ def _gang_scheduling(site: Site, objects: list[Obj]) -> list[Obj]:
         site.warn("trainer_v2_source has no runtime torch-distributed to base Volcano's on.")
         return []
     queues = site.settings.volcano_queues
-    return site.render(
+    gang = site.render(
         "trainer_v2/volcano.yaml.j2",
         image=images[0],
         queue=queues[0].name if queues else "default",
@@ -88,3 +89,6 @@ def _gang_scheduling(site: Site, objects: list[Obj]) -> list[Obj]:
         manager=_MANAGER,
         namespace=NAMESPACE,
     )
+    for pod_spec in (spec for obj in gang for spec in pod_specs(obj)):
+        add_tolerations(site.members(), pod_spec)  # No flavor gives a gang its tolerations.
+    return gang

@@ -10,6 +10,7 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.site import Site
 from mlrack.tasks.common.capacity import as_quantities, capacity
+from mlrack.tasks.common.placement import placed
 
 from .lifecycle import API, NAMESPACE, SECRET, VolcanoRules
 
@@ -20,7 +21,7 @@ _LOCATION = ComponentLocation(NAMESPACE, _CONTROLLERS, ("Queue", "PodGroup"))
 
 @component("volcano", "Volcano", sources=("volcano",), rules=VolcanoRules(), location=_LOCATION)
 def install(site: Site) -> None:
-    controllers, resources = split_custom_resources(manifests(site))
+    controllers, resources = split_custom_resources(placed(site, manifests(site)))
     for job in select(controllers, "Job", "volcano-admission-init"):
         # Each run of it makes a new certificate, which running pods would not know.
         ensure(job, "metadata", "annotations")[PRODUCES] = SECRET
@@ -33,7 +34,7 @@ def install(site: Site) -> None:
     kubernetes.wait("the default queue is open", _open([named(API, "Queue", "default")]))
     kubernetes.apply("custom resources", resources)
 
-    kubernetes.after("gpu_operator")  # Capabilities are sized from the GPUs.
+    kubernetes.after("gpu_operator", "nodes")  # Capabilities are sized from the GPUs.
     kubernetes.apply("queues", lambda: _queues(site))
     kubernetes.wait("the queues are open", lambda: [_open(_queues(site))])
 

@@ -84,10 +84,90 @@ def test_pyinfras_and_the_sites_own_keys_are_no_settings():
     assert load_settings({"ssh_user": "a", "_sudo": True, "site_rack": 3}) == load_settings({})
 
 
-def test_hosts_may_differ_in_host_settings_only():
-    hosts = {"a": {"allow_reboot": True, "wait_timeout": 5}, "b": {"wait_timeout": 9}}
-    settings, per_host = load_site_settings(hosts, {"wait_timeout": 9})
-    assert settings.wait_timeout == 5
-    assert [per_host[name].allow_reboot for name in "ab"] == [True, False]
-    with pytest.raises(ProblemsError, match="wait_timeout: It holds for the whole cluster"):
-        load_site_settings(hosts, {})
+GROUPS = {"cp": ["control_plane"], "old": ["gpu_nodes"], "new": ["gpu_nodes"], "nas": ["files"]}
+
+
+def site_settings(shared=None, **own):
+    """As pyinfra merges them."""
+    hosts = {name: {**(shared or {}), **own.get(name, {})} for name in GROUPS}
+    return load_site_settings(hosts, shared or {}, groups=GROUPS)
+
+
+@pytest.mark.parametrize(
+    ("key", "usual", "own"),
+    [
+        ("allow_reboot", False, True),
+        ("gpu_driver", "operator", "host"),
+        ("gpu_driver_version", "595.91.07", "580.173.02"),
+        ("gpu_sharing", [], [{"time_slicing": 2}]),
+        ("node_labels", {"room": "a"}, {"room": "b"}),
+        ("node_taints", [], ["old=yes:NoSchedule"]),
+    ],
+)
+@pytest.mark.parametrize("in_all_py", [True, False])
+def test_a_nodes_setting_reaches_its_hosts_only(key, usual, own, in_all_py):
+    shared = {key: usual} if in_all_py else {}
+
+    cluster, hosts = site_settings(shared, old={key: own})
+
+    assert getattr(hosts["old"], key) == getattr(load_settings({key: own}), key)
+    for settings in (cluster, hosts["new"]):
+        assert getattr(settings, key) == getattr(load_settings(shared), key)
+        assert (key in settings.model_fields_set) == in_all_py
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "words"),
+    [
+        ({}, {"old": {"gpu_mode": "hook"}}, "gpu_mode: .* set for old and not for new"),
+        ({}, {"cp": {"gpu_mode": "hook"}}, "gpu_mode: .* set for cp and not for old, new"),
+        ({"gpu_mode": "cdi"}, {"old": {"gpu_mode": "hook"}}, "gpu_mode: .* cp and old have diff"),
+        ({}, {"old": {"teams": []}, "new": {"teams": []}}, "teams: .* not for cp"),
+        (
+            {},
+            {"cp": {"wait_timeout": 5}, "nas": {"wait_timeout": 9}},
+            "wait_timeout: .* cp and nas",
+        ),
+        ({}, {"old": {"gpu_driver_version": "new"}}, "gpu_driver_version of old: 'new' is not"),
+        ({}, {"old": {"node_taint": []}}, "Did you mean `node_taints`"),
+    ],
+)
+def test_any_other_difference_is_refused_by_name(shared, own, words):
+    with pytest.raises(ProblemsError, match=words):
+        site_settings(shared, **own)
+
+
+def test_the_control_plane_speaks_for_the_cluster_and_the_gpu_nodes_for_its_gpus():
+    hook = {"gpu_mode": "hook", "gpu_driver_version": "580.173.02"}
+    cluster, _ = site_settings(cp={"wait_timeout": 5}, old=hook, new=hook)
+    assert (cluster.wait_timeout, cluster.gpu_mode) == (5, "hook")
+    assert cluster.gpu_driver_version == "580.173.02"
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ({"node_taints": ["gpu=yes"]}, "is not a taint such as"),
+        ({"node_taints": ["gpu=yes:noschedule"]}, "is not a taint such as"),
+        ({"node_taints": ["gpu=yes:NoExecute"]}, "would end running pods"),
+        ({"node_taints": "a=1:NoSchedule, a=2:NoSchedule"}, "a:NoSchedule is listed twice"),
+        ({"node_taints": ["node.kubernetes.io/unschedulable:NoSchedule"]}, "Kubernetes' own"),
+        ({"node_labels": {"my room": "a"}}, "is not a label's key"),
+        ({"node_labels": {"room": "first floor"}}, "is not a label's value"),
+        ({"node_labels": {"mlrack/flavor": "h100"}}, "is set by mlrack"),
+        ({"node_labels": {"nvidia.com/mig.config": "all-1g.10gb"}}, "is set by `gpu_sharing`"),
+        ({"flavors_by_model": True, "flavors": [{"name": "all"}]}, "all takes every node"),
+    ],
+)
+def test_a_wrong_label_taint_or_flavor_is_named(data, words):
+    [(subject, cause)] = problems(**data).items()
+    assert subject.startswith(tuple(data)) and words in cause
+
+
+def test_a_labels_value_may_be_typed_as_a_number_or_a_truth():
+    given = {"rack": 3, "cooled": True, "spare": ""}
+    assert load_settings({"node_labels": given}).node_labels == {
+        "rack": "3",
+        "cooled": "true",
+        "spare": "",
+    }

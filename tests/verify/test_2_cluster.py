@@ -7,6 +7,7 @@ from mlrack.kube import serving
 from mlrack.kube.amounts import quotas
 from mlrack.kube.gates import ConditionTrue, FieldIs, Probe, Served, WorkloadReady
 from mlrack.kube.names import WEBHOOK_CONFIGURATIONS, WORKLOADS
+from mlrack.kube.nodes import drain_state
 from mlrack.kube.objects import Ref, annotations, condition, dig, is_true, select
 from mlrack.kube.wait import first_pending
 from mlrack.tasks.gpu_operator.devices import gpu_resources
@@ -40,7 +41,8 @@ def webhooks(part):
 
 
 def test_nodes_are_ready(site):
-    down = [node["metadata"]["name"] for node in site.nodes if not is_true(node, "Ready")]
+    serving = (node for node in site.nodes if not drain_state(node))
+    down = [node["metadata"]["name"] for node in serving if not is_true(node, "Ready")]
     assert site.nodes, "the cluster has no node"
     assert not down, f"not Ready: {', '.join(down)}"
 
@@ -108,7 +110,7 @@ def test_gpu_operator_has_reconciled(suite, cluster):
     assert ready.get("reason") == "Reconciled", f"the operator says {ready.get('reason')}"
 
 
-def test_gpus_are_allocatable(site, gpu_node):
+def test_gpus_are_allocatable(gpu_node):
     offered = sum(gpu_resources(gpu_node.obj).values())
     assert offered, "the node offers no GPU"
     counted = gpu_node.labels.get("nvidia.com/gpu.count", "")
@@ -121,7 +123,7 @@ def test_gpus_are_allocatable(site, gpu_node):
         devices = int(counted) if counted.isdecimal() else None
     if devices is None:
         pytest.skip(f"it offers {offered}, and nothing says how many it has")
-    entry = entry_for(site, gpu_node)
+    entry = entry_for(gpu_node)
     # Without an entry of ours, the user's own plugin config may share them.
     replicas = gpu_node.labels.get("nvidia.com/gpu.replicas", "")
     shares = entry.time_slicing if entry else int(replicas) if replicas.isdecimal() else 1

@@ -7,11 +7,11 @@ from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.layout import gpu_policy
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
 from mlrack.doctor.troubled_pods import saying, troubled_pods
-from mlrack.kube.objects import Obj, condition, containers, dig, labels, name_of
+from mlrack.kube.objects import Obj, annotations, condition, containers, dig, labels, name_of
 from mlrack.kube.pods import pod_trouble
 from mlrack.tasks.gpu_operator.devices import gpu_resources
 from mlrack.tasks.gpu_operator.faults import reconcile_error
-from mlrack.tasks.gpu_operator.keys import NFD_PREFIX, VENDOR_LABELS
+from mlrack.tasks.gpu_operator.keys import NFD_PREFIX, TURN, VENDOR_LABELS
 from mlrack.tasks.gpu_operator.operands import (
     CUDA_TEST,
     DRIVER,
@@ -40,6 +40,7 @@ def _gpu_nodes(cluster: ClusterSnapshot) -> list[Obj]:
             or any(key.startswith(f"{NFD_PREFIX}pci-") and "10de" in key for key in labels(node))
             or gpu_resources(node, "capacity")
         )
+        and not cluster.is_drained(name_of(node))
         and labels(node).get("nvidia.com/gpu.deploy.operands") != "false"
         and not labels(node).get("nvidia.com/gpu.workload.config", "").startswith("vm-")
     ]
@@ -187,6 +188,20 @@ def driver_upgrade_stopped(cluster: ClusterSnapshot) -> Iterator[Finding]:
                 breaks=[f"upgrade of {name}", "GPU wait"],
                 needs=[f"{DRIVER} on {name}"],
             )
+
+
+@rule("driver-rollout-stopped", "gpu_operator")
+def driver_rollout_stopped(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for node in (node for node in cluster.all("Node") if TURN in annotations(node)):
+        yield Finding(
+            name_of(node),
+            "Its new driver has not passed the GPU check, so it is cordoned and no node follows.",
+            [f"it has the annotation {TURN}"],
+            "Unless a deploy is at it now, put the earlier gpu_driver_version back and deploy.",
+            cluster.deploy(),
+            breaks=[f"upgrade of {name_of(node)}", "GPU wait"],
+            needs=[f"{DRIVER} on {name_of(node)}"],
+        )
 
 
 @rule("mig-failed", "gpu_operator")

@@ -22,7 +22,7 @@ def surveyed(cluster: ClusterSnapshot) -> Iterator[tuple[str, HostFacts, Machine
 @rule("host-unreadable")
 def host_unreadable(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for machine in cluster.machines:
-        if not machine.facts:
+        if not machine.facts and not cluster.is_drained(machine.node):
             yield Finding(
                 machine.name,
                 "The host cannot be reached or read, so nothing on it was checked.",

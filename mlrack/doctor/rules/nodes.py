@@ -12,7 +12,7 @@ from mlrack.tasks.gpu_operator.devices import gpu_resources
 @rule("node-down")
 def node_down(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for node in cluster.all("Node"):
-        if not is_true(node, "Ready"):
+        if not is_true(node, "Ready") and not cluster.is_drained(name_of(node)):
             ready = condition(node, "Ready")
             yield Finding(
                 subject(node),

@@ -25,7 +25,7 @@ INTEGRATIONS = {
 def _declared(cluster: ClusterSnapshot) -> Iterator[tuple[str, str, str, str]]:
     """Component, kind, namespace and name of what the settings imply."""
     settings = cluster.settings
-    yield from (("kueue", "ResourceFlavor", "", flavor.name) for flavor in settings.flavors)
+    yield from (("kueue", "ResourceFlavor", "", flavor.name) for flavor in settings.named_flavors)
     yield from (("kueue", "ClusterQueue", "", queue.name) for queue in settings.cluster_queues)
     for local in settings.local_queues:
         yield "kueue", "LocalQueue", local.namespace or settings.queue_namespace, local.name
@@ -90,10 +90,12 @@ def queue_inactive(cluster: ClusterSnapshot) -> Iterator[Finding]:
 
 @rule("queue-without-gpus", "kueue")
 def queue_without_gpus(cluster: ClusterSnapshot) -> Iterator[Finding]:
-    offered = sum(gpu_resources(node).get(GPU, 0) for node in cluster.all("Node"))
+    serving = (node for node in cluster.all("Node") if not cluster.is_drained(name_of(node)))
+    offered = sum(gpu_resources(node).get(GPU, 0) for node in serving)
     quotas = [queue.quota for queue in cluster.settings.cluster_queues]
     named = (a[GPU] for quota in quotas for a in (quota or {}).values() if GPU in a)
-    left_over = offered - sum(map(parse_quantity, named))
+    teams = (each for team in cluster.settings.teams for each in team.gpus_by_flavor("").values())
+    left_over = offered - sum(map(parse_quantity, named)) - sum(promised for promised, _ in teams)
     for wanted in cluster.settings.cluster_queues:
         queue = cluster.find("ClusterQueue", wanted.name)
         if not queue or nominal(queue).get(GPU) or (can_borrow(queue) and GPU in nominal(queue)):

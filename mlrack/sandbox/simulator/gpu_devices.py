@@ -7,29 +7,18 @@ from typing import NamedTuple
 import yaml
 
 from mlrack.kube.objects import Obj, annotations, dig, labels, namespace_of
-from mlrack.sandbox.nodes import GPUS, PRODUCT
+from mlrack.sandbox.hosts import HOST_DRIVER
+from mlrack.sandbox.nodes import GPUS, PRODUCT, family_of
 from mlrack.sandbox.simulator.world import World
 
 GPU = "nvidia.com/gpu"
 #: How many of a MIG profile fit on one GPU, by its compute slices.
 _FIT = {"1": 7, "2": 3, "3": 2, "4": 1, "7": 1}
-_FAMILIES = {
-    "maxwell": r"GTX-9\d\d\b",
-    "pascal": r"GTX-10\d\d|\bP\d+\b",
-    "volta": r"V100",
-    "ampere": r"\bA\d+\b|RTX-30",
-    "blackwell": r"\bB\d00\b|RTX-50",
-}
 
 
 class Devices(NamedTuple):
     resources: dict[str, int]
     labels: dict[str, str]
-
-
-def family_of(node: Obj) -> str:
-    product = annotations(node)[PRODUCT]
-    return next((name for name, known in _FAMILIES.items() if re.search(known, product)), "hopper")
 
 
 def fails_cuda_test(world: World, pod: Obj) -> bool:
@@ -40,7 +29,7 @@ def fails_cuda_test(world: World, pod: Obj) -> bool:
         and not re.search(r":v(25\.|26\.3\.)", step["image"])
         and {"name": "WITH_WORKLOAD", "value": "false"} not in (step.get("env") or [])
         and node is not None
-        and family_of(node) in ("maxwell", "pascal", "volta")
+        and family_of(annotations(node)[PRODUCT]) in ("maxwell", "pascal", "volta")
         for step in pod["spec"].get("initContainers") or []
     )
 
@@ -49,7 +38,8 @@ def can_mig(node: Obj) -> bool:
     return bool(re.search(r"\b(A100|A30|H100|H200|B200)\b", annotations(node)[PRODUCT]))
 
 
-def devices(world: World, policy: Obj, plugin: Obj, node: Obj) -> Devices:
+def devices(world: World, policy: Obj, plugin: Obj, node: Obj, loader: Obj | None) -> Devices:
+    """`loader` is the node's driver pod, if it has one."""
     count, product = int(annotations(node)[GPUS]), annotations(node)[PRODUCT]
     strategy = dig(policy, "spec", "mig", "strategy", default="single")
     found = {"mig.capable": str(can_mig(node)).lower(), "mig.strategy": strategy}
@@ -78,7 +68,7 @@ def devices(world: World, policy: Obj, plugin: Obj, node: Obj) -> Devices:
             if name == GPU:
                 found |= {"gpu.replicas": str(replicas), "gpu.sharing-strategy": "time-slicing"}
                 product += "" if suffix else "-SHARED"
-    driver = str(dig(policy, "spec", "driver", "version", default="580.105.08"))
+    driver = loader["spec"]["containers"][0]["image"].rpartition(":")[2] if loader else HOST_DRIVER
     if re.fullmatch(r"[\d.]*\d", driver):
         found["cuda.driver-version.full"] = driver
         found["cuda.driver-version.major"] = found["cuda.driver.major"] = driver.split(".")[0]

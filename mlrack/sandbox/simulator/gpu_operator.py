@@ -3,16 +3,27 @@
 import json
 import time
 
-from mlrack.kube.objects import Obj, annotations, dig, digest, is_deleted, labels, name_of, owners
-from mlrack.sandbox.nodes import GPUS
-from mlrack.sandbox.simulator.gpu_devices import can_mig, devices, family_of
+from mlrack.kube.objects import (
+    Obj,
+    annotations,
+    dig,
+    digest,
+    ensure,
+    is_deleted,
+    labels,
+    name_of,
+    owners,
+)
+from mlrack.sandbox.nodes import GPUS, PRODUCT, family_of
+from mlrack.sandbox.simulator.gpu_devices import can_mig, devices
+from mlrack.sandbox.simulator.gpu_drivers import DRIVER, HASH, is_driver, owned_by_drivers, upgrade
 from mlrack.sandbox.simulator.world import World, is_serving, new_condition, set_status
 
 _MANAGER = "gpu-operator"
 _PLUGIN = "nvidia-device-plugin-daemonset"
 #: Each DaemonSet's section of the policy, and the node label that admits it.
 _OPERANDS = {
-    "nvidia-driver-daemonset": ("driver", "driver"),
+    DRIVER: ("driver", "driver"),
     "nvidia-container-toolkit-daemonset": ("toolkit", "container-toolkit"),
     _PLUGIN: ("devicePlugin", "device-plugin"),
     "nvidia-operator-validator": ("validator", "operator-validator"),
@@ -24,19 +35,19 @@ _NFD = "feature.node.kubernetes.io/"
 #: Annotation on a node: the labels and resources that we put there, and so may take away.
 _OURS = "sandbox.mlrack/gpu-operator"
 _REACTION_SECONDS = 0.5
-_HASH = "nvidia.com/last-applied-hash"
 
 
 def step(world: World) -> None:
-    if not world.synced("ClusterPolicy"):
+    if not world.synced("ClusterPolicy", "NVIDIADriver"):
         return
     policies = [policy for policy in world.all("ClusterPolicy") if not is_deleted(policy)]
     policy = min(policies, key=lambda found: found["metadata"]["creationTimestamp"], default=None)
     operator = world.pod_of("gpu-operator")
-    _collect_garbage(world, policy)
+    _collect_garbage(world)
     operands: dict[str, dict[str, Obj]] = {}
     for pod in world.all("Pod"):
-        if (app := labels(pod).get("app", "")) in _OPERANDS and not is_deleted(pod):
+        app = DRIVER if is_driver(pod) else labels(pod).get("app", "")
+        if app in _OPERANDS and not is_deleted(pod):
             operands.setdefault(pod["spec"].get("nodeName", ""), {})[app] = pod
     nodes = [node for node in world.all("Node") if GPUS in annotations(node)]
     for node in nodes:
@@ -46,6 +57,7 @@ def step(world: World) -> None:
             _discover(world, policy, node, operands.get(name_of(node), {}))
     if policy and operator and _has_noticed(world, policy, operator):
         _reconcile(world, policy, operator, nodes)
+        upgrade(world, policy)
 
 
 def _has_noticed(world: World, policy: Obj, operator: Obj) -> bool:
@@ -57,12 +69,13 @@ def _has_noticed(world: World, policy: Obj, operator: Obj) -> bool:
     return moment <= time.time()
 
 
-def _collect_garbage(world: World, policy: Obj | None) -> None:
+def _collect_garbage(world: World) -> None:
     """The real collector would, but it learns of a new kind only every half minute."""
+    kinds = ("ClusterPolicy", "NVIDIADriver")
+    alive = {obj["metadata"]["uid"] for k in kinds for obj in world.all(k) if not is_deleted(obj)}
     for obj in (*world.all("DaemonSet"), *world.all("RuntimeClass")):
         owner = next(iter(owners(obj)), {})
-        orphan = owner.get("uid") != dig(policy, "metadata", "uid")
-        if owner.get("kind") == "ClusterPolicy" and orphan and not is_deleted(obj):
+        if owner.get("kind") in kinds and owner["uid"] not in alive and not is_deleted(obj):
             world.delete(obj)
 
 
@@ -76,7 +89,7 @@ def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) ->
     if int(annotations(node)[GPUS]):
         wanted.update({f"{_NFD}pci-10de.present": "true", "nvidia.com/gpu.present": "true"})
         if _PLUGIN in operands:  # Feature discovery does not wait for the validator's test.
-            wanted["nvidia.com/gpu.family"] = family_of(node)
+            wanted["nvidia.com/gpu.family"] = family_of(annotations(node)[PRODUCT])
         defaults = {_DEPLOY + label: "true" for _, label in _OPERANDS.values()}
         if current.get(f"{_DEPLOY}operands") == "false":
             defaults = {}
@@ -86,7 +99,7 @@ def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) ->
         wanted.update({k: v for k, v in defaults.items() if current.get(k, v) == v})
     # The plugin starts only once the driver and the toolkit have.
     if _PLUGIN in operands and all(map(is_serving, operands.values())):
-        found = devices(world, policy, operands[_PLUGIN], node)
+        found = devices(world, policy, operands[_PLUGIN], node, operands.get(DRIVER))
         _set_node(world, node, wanted | found.labels, found.resources, available=True)
     else:
         ours = json.loads(annotations(node).get(_OURS, "{}"))
@@ -122,32 +135,25 @@ def _reconcile(world: World, policy: Obj, operator: Obj, nodes: list[Obj]) -> No
     if error := world.state().policy_error:
         _set_conditions(world, policy, namespace, "ReconcileFailed", error)
         return
-    owner = {key: policy["metadata"][key] for key in ("name", "uid")}
-    owned = [{"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "controller": True, **owner}]
     runtime_class = world.get("RuntimeClass", "nvidia")
     if dig(policy, "spec", "cdi", "nriPluginEnabled"):
         if runtime_class:
             world.delete(runtime_class)
     elif runtime_class is None:
-        metadata: Obj = {"name": "nvidia", "ownerReferences": owned}
+        metadata: Obj = {"name": "nvidia", "ownerReferences": _owned_by(policy)}
         world.create({"kind": "RuntimeClass", "metadata": metadata, "handler": "nvidia"}, _MANAGER)
     gpu_nodes = [node for node in nodes if int(annotations(node)[GPUS])]
     waiting = []
     for name, (section, _) in _OPERANDS.items():
         live = world.get("DaemonSet", name, namespace)
-        if not gpu_nodes or not dig(policy, "spec", section, "enabled", default=True):
+        switched = name == DRIVER and dig(policy, "spec", "driver", "useNvidiaDriverCRD")
+        if switched or not gpu_nodes or not dig(policy, "spec", section, "enabled", default=True):
             if live and not is_deleted(live):
-                world.delete(live)
-            continue
-        spec = _operand(policy, name)
-        metadata = {"labels": {"app": name}, "annotations": {_HASH: digest(spec)}}
-        if live is None:
-            metadata |= {"name": name, "namespace": namespace, "ownerReferences": owned}
-            world.create({"kind": "DaemonSet", "metadata": metadata, "spec": spec}, _MANAGER)
-        elif annotations(live).get(_HASH) != digest(spec):
-            world.patch(live, {"metadata": metadata, "spec": spec}, _MANAGER)
-        if not _rolled_out(live, spec):
+                world.delete(live, propagationPolicy="Orphan" if switched else "Background")
+        elif not _converge(world, policy, namespace, name, _operand(policy, name)):
             waiting.append(name)
+    for name, driver in owned_by_drivers(world, policy):
+        _converge(world, driver, namespace, name, _driver(driver, name))
     if not all(_OURS in annotations(node) for node in gpu_nodes):
         waiting.append("node-feature-discovery")
     if waiting:
@@ -168,14 +174,39 @@ def _set_conditions(
     set_status(world, policy, {**status, "conditions": conditions}, _MANAGER)
 
 
-def _rolled_out(live: Obj | None, spec: Obj) -> bool:
+def _owned_by(obj: Obj) -> list[Obj]:
+    api = "nvidia.com/v1" if obj["kind"] == "ClusterPolicy" else "nvidia.com/v1alpha1"
+    identity = {key: obj["metadata"][key] for key in ("name", "uid")}
+    return [{"apiVersion": api, "kind": obj["kind"], "controller": True, **identity}]
+
+
+def _converge(world: World, owner: Obj, namespace: str, name: str, spec: Obj) -> bool:
+    """Whether the DaemonSet has rolled out."""
+    live, marks = world.get("DaemonSet", name, namespace), {HASH: digest(spec)}
+    ensure(spec, "template", "metadata", "annotations").update(marks)
+    metadata: Obj = {"labels": {"app": name}, "annotations": marks}
+    if live is None:
+        metadata |= {"name": name, "namespace": namespace, "ownerReferences": _owned_by(owner)}
+        world.create({"kind": "DaemonSet", "metadata": metadata, "spec": spec}, _MANAGER)
+    elif annotations(live).get(HASH) != marks[HASH]:
+        world.patch(live, {"metadata": metadata, "spec": spec}, _MANAGER)
     status = dig(live, "status", default={})
     wanted = status.get("desiredNumberScheduled", 0)
     return (
-        annotations(live).get(_HASH) == digest(spec)
+        annotations(live).get(HASH) == marks[HASH]
         and status.get("observedGeneration") == dig(live, "metadata", "generation")
         and status.get("numberAvailable", 0) == status.get("updatedNumberScheduled", 0) == wanted
     )
+
+
+def _driver(driver: Obj, name: str) -> Obj:
+    own = driver["spec"]
+    spec = _operand({"spec": {"driver": own, "daemonsets": own}}, DRIVER)
+    spec["selector"]["matchLabels"] = {"app": name}
+    notes = dict(own.get("annotations") or {})
+    spec["template"]["metadata"] = {"labels": {"app": name}, "annotations": notes}
+    spec["template"]["spec"]["nodeSelector"] |= own.get("nodeSelector") or {}
+    return spec
 
 
 def _operand(policy: Obj, name: str) -> Obj:
@@ -199,8 +230,9 @@ def _operand(policy: Obj, name: str) -> Obj:
         ],
         "volumes": [volume] if config.get("name") else [],
     }
+    at_once = {"rollingUpdate": {"maxUnavailable": "100%"}}
     return {
         "selector": {"matchLabels": {"app": name}},
-        "updateStrategy": {"rollingUpdate": {"maxUnavailable": "100%"}},
+        "updateStrategy": {"type": "OnDelete"} if name == DRIVER else at_once,
         "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
     }

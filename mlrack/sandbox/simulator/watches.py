@@ -32,6 +32,7 @@ _BUILT_IN = [
 ]
 _CUSTOM = [
     ("nvidia.com", "v1", "ClusterPolicy", "clusterpolicies", False),
+    ("nvidia.com", "v1alpha1", "NVIDIADriver", "nvidiadrivers", False),
     ("kueue.x-k8s.io", "v1beta2", "ClusterQueue", "clusterqueues", False),
     ("kueue.x-k8s.io", "v1beta2", "LocalQueue", "localqueues", True),
     ("kueue.x-k8s.io", "v1beta2", "ResourceFlavor", "resourceflavors", False),

@@ -98,9 +98,9 @@ class World:
             watch.note(answer)
         return answer is not None
 
-    def delete(self, obj: Obj) -> None:
+    def delete(self, obj: Obj, **options: Any) -> None:
         path = self._watches[obj["kind"]].resource.path(*key_of(obj))
-        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": obj["metadata"]["uid"]}}
+        options |= {"gracePeriodSeconds": 0, "preconditions": {"uid": obj["metadata"]["uid"]}}
         self.send("DELETE", path, options, "")
 
     def fetch(self, obj: Obj) -> Obj | None:
@@ -148,8 +148,9 @@ def is_serving(pod: Obj) -> bool:
 
 
 def by_prefix(choices: Mapping[str, Value], pod: Obj) -> Value | None:
-    """The choice under the longest key that the pod's name starts with."""
-    matches = [prefix for prefix in choices if name_of(pod).startswith(prefix)]
+    """The choice under the longest key that the pod's name, or its image, starts with."""
+    names = (name_of(pod), pod["spec"]["containers"][0]["image"])
+    matches = [prefix for prefix in choices if any(name.startswith(prefix) for name in names)]
     return choices[max(matches, key=len)] if matches else None
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+from mlrack.tasks.gpu_operator.keys import TURN
 from mlrack.tasks.gpu_operator.upgrades import UPGRADE_SKIP, UPGRADE_STATE
 from tests.support.faults import fault
 from tests.support.host_runs import enforce_selinux, load_nouveau
@@ -209,6 +210,12 @@ def upgrade_failed(stage):
 @fault("driver-upgrade-stopped", f"{UPGRADE_SKIP}-")
 def upgrade_skipped(stage):
     set_labels(stage, {UPGRADE_STATE: "upgrade-required", UPGRADE_SKIP: "true"})
+
+
+@fault("driver-rollout-stopped", "put the earlier gpu_driver_version back")
+def canary_failed(stage):
+    turn = {"metadata": {"annotations": {TURN: "cordoned"}}, "spec": {"unschedulable": True}}
+    stage.change(stage.get("Node", "gpu-1"), turn)
 
 
 @fault("gpu-policy-failed", "no such repository")

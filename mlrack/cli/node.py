@@ -1,0 +1,180 @@
+"""`mlrack node`"""
+
+from collections.abc import Callable, Iterable
+
+import click
+
+from mlrack.cli.options import confirm, inventory_options, yes_option
+from mlrack.deploy.session import begin_executing, execute, open_run
+from mlrack.deploy.verdict import changes_made, failure
+from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.kube.changes import Change
+from mlrack.kube.client import Client
+from mlrack.kube.display import plan_lines
+from mlrack.kube.nodes import DRAINED, DRAINING, RETURNING, drain_state
+from mlrack.kube.wait import Gate, Pending, WaitFailed
+from mlrack.lifecycle.report import Report, reporting
+from mlrack.operations.drain import NodeBack
+from mlrack.preflight.cluster import table
+from mlrack.run import RETIRED, Run
+from mlrack.run.guard import job_names
+from mlrack.settings.types import suggest
+from mlrack.site import Member, Site
+from mlrack.tasks.nodes import departure, service
+
+
+@click.group("node")
+def command() -> None:
+    """Take a node out of service, bring it back, or remove it for good."""
+
+
+def _verb(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    def declare(function: Callable[..., None]) -> click.Command:
+        with_node = click.argument("node")(yes_option(function))
+        return command.command(name)(inventory_options(with_node))
+
+    return declare
+
+
+@_verb("drain")
+def drain(inventory: str, node: str, data: tuple[str, ...], yes: bool) -> None:
+    """Let the node's jobs end, empty it, and take it out of the quotas. It may then be off.
+
+    With `--data disrupt_jobs=true` its jobs are evicted. Disruption budgets hold either way.
+    """
+    with reporting("node") as report, open_run(inventory, data) as run:
+        member = _find(run.site, node)
+        _agree(departure.drain_problems(run.site, member), f"Drain {member.name}?", yes)
+        _drain(run, report, member)
+    click.secho(f"{member.name} is drained, and may be switched off.", bold=True)
+
+
+@_verb("return")
+def return_(inventory: str, node: str, data: tuple[str, ...], yes: bool) -> None:
+    """Deploy with the node, check its GPUs, and only then let it take work again."""
+    with reporting("node") as report, open_run(inventory, data, plan=True, returning=node) as run:
+        site, member = run.site, _find(run.site, node)
+        if not member.settings or (member.machine and not member.machine.facts):
+            cause = f"{member.name} is not in the inventory, or its host cannot be reached or read."
+            raise MlrackError(cause, "List it, switch it on, and check that SSH and sudo work.")
+        if not run.stack.is_selected("nodes"):
+            cause = "This deploy leaves out `nodes`, which does the return."
+            raise MlrackError(cause, "Leave out `only`, and list nodes.install() in deploy.py.")
+        if not yes:
+            click.echo("\n".join(plan_lines(run.changes, full=False)))
+            confirm(f"Deploy, and bring {member.name} back?")
+        begin_executing(run, report)
+        if drain_state(member.obj):
+            site.waiter.wait([NodeBack(member.name, "")])
+            _set_state(run, member, RETURNING)
+        # Another host that is unreachable is no reason to keep this one out.
+        others = set(run.state.failed_hosts)
+        execute(run)
+        if (member := _find(site, node)) and drain_state(member.obj):
+            # Or every nightly run would stumble over it.
+            _set_state(run, member, DRAINED)
+            raise MlrackError(failure(run.state, run, report).removeprefix("Failed: "))
+        if run.state.failed_hosts - others:
+            raise MlrackError(failure(run.state, run, report).removeprefix("Failed: "))
+        click.echo(f"\n{changes_made(run)}\n", err=True)
+    click.secho(f"{member.name} is in service.", bold=True)
+
+
+@_verb("retire")
+def retire(inventory: str, node: str, data: tuple[str, ...], yes: bool) -> None:
+    """Drain the node and delete it from the cluster, unless a volume on it holds data."""
+    with reporting("node") as report, open_run(inventory, data) as run:
+        site = run.site
+        if not any(node in (name, name.rpartition("/")[2]) for name in site.retired):
+            member = _find(site, node)
+            problems = [
+                *departure.retirement_problems(site, member),
+                *(each for each in departure.drain_problems(site, member) if not each.warning),
+            ]
+            _agree(problems, f"Drain {member.name}, and delete it from the cluster?", yes)
+            _drain(run, report, member)
+            # A job may have made a volume while it was waited for.
+            _agree(p for p in departure.retirement_problems(site, member) if not p.warning)
+            run.lock()
+            if member.machine:
+                site.remember(RETIRED, sorted({*site.retired, member.machine.name}))
+                site.save(site.record)
+            site.cluster.delete(member.obj)
+            run.changes.setdefault("nodes", []).append(Change("delete", f"Node/{member.name}"))
+    click.secho(f"{node} is retired.", bold=True)
+    click.echo(
+        "Take it out of the inventory. Its disks are as they were, and its kubelet would join "
+        "again at its next start: reset it, as with `kubeadm reset`."
+    )
+
+
+def _find(site: Site, name: str) -> Member:
+    """By its name in the cluster or in the inventory."""
+    members = [member for member in site.members() if member.obj]
+    by_host = {member.machine.name: member for member in members if member.machine}
+    if found := (by_host | {member.name: member for member in members}).get(name):
+        return found
+    remedy = suggest(name, (member.name for member in members))
+    raise MlrackError(f"The cluster has no node {name!r}.", remedy)
+
+
+def _agree(problems: Iterable[Problem], question: str = "", yes: bool = True) -> None:
+    found = list(problems)
+    if not all(problem.warning for problem in found):
+        raise ProblemsError(found)
+    if found:
+        click.echo(table(found), err=True)
+    if not yes:
+        confirm(question)
+
+
+def _set_state(run: Run, member: Member, state: str) -> None:
+    if drain_state(_find(run.site, member.name).obj) != state:
+        run.lock()
+        service.set_state(run.site, member, state)
+        run.changes.setdefault("nodes", []).append(Change("change", f"Node/{member.name}"))
+
+
+def _drain(run: Run, report: Report, member: Member) -> None:
+    site = run.site
+    begin_executing(run, report)
+    if drain_state(member.obj) != DRAINED:
+        _set_state(run, member, DRAINING)
+        if (jobs := _JobsEnded(site, member.name)).check(site.cluster):
+            run.unlock()  # They may take days, and deploys go on meanwhile.
+            try:
+                site.waiter.wait([jobs])
+            except WaitFailed as error:
+                raise MlrackError(
+                    f"{error.cause}. The node takes no new pods meanwhile.",
+                    "The first deploy or drain after they have ended finishes it. "
+                    "`--data disrupt_jobs=true` evicts them now.",
+                ) from None
+        run.lock()
+        service.empty(site, member)
+    _follow_with_quotas(run)
+
+
+def _follow_with_quotas(run: Run) -> None:
+    site = run.site
+    try:
+        for step in departure.follow_with_quotas(run.stack):
+            if changes := [change for change in step.plan() if change.action != "held"]:
+                run.lock()
+                site.waiter.wait(departure.webhooks(run.stack))
+                step.execute()
+                run.changes.setdefault(step.component, []).extend(changes)
+    except ProblemsError as error:
+        site.warn(f"The quotas are left to the next deploy. {error.problems[0]}")
+
+
+class _JobsEnded(Gate):
+    def __init__(self, site: Site, name: str) -> None:
+        self.subject, self._site, self._name = f"Node/{name}", site, name
+
+    def check(self, client: Client) -> Pending | None:
+        node = _find(self._site, self._name)
+        if drain_state(node.obj) not in (DRAINING, DRAINED):
+            raise MlrackError(f"{node.name} was returned meanwhile, so its drain is called off.")
+        work = service.work_on(self._site, node)
+        return Pending(f"these still run: {job_names(work)}") if work else None

@@ -1,0 +1,60 @@
+"""What a Node says of itself: its taints, its volumes, and whether it is drained."""
+
+from collections.abc import Iterable
+
+from mlrack.kube.objects import Obj, annotations, dig, labels, name_of
+
+#: Annotation, from `mlrack node drain` until the node takes work again.
+DRAIN = "mlrack/drain"
+DRAINING, DRAINED, RETURNING = "draining", "drained", "returning"
+#: Annotation: its name in the inventory, on a node that is drained or has settings of its own.
+HOST = "mlrack/host"
+
+_RESERVED = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+
+
+def drain_state(node: Obj | None) -> str:
+    """Empty for a node that is in service."""
+    return annotations(node).get(DRAIN, "")
+
+
+def taints(node: Obj) -> list[Obj]:
+    return list(dig(node, "spec", "taints", default=[]))
+
+
+def takes_jobs(node: Obj) -> bool:
+    return not any(t["key"] in _RESERVED and t["effect"] == "NoSchedule" for t in taints(node))
+
+
+def tolerates(tolerations: Iterable[Obj], taint: Obj) -> bool:
+    return any(
+        all(each.get(key) in (None, "", taint[key]) for key in ("key", "effect"))
+        and (each.get("operator") == "Exists" or each.get("value", "") == taint.get("value", ""))
+        for each in tolerations
+    )
+
+
+def barring(found: Iterable[Obj]) -> list[Obj]:
+    """Those that keep pods off. The ones for a node's own conditions pass."""
+    return [
+        taint
+        for taint in found
+        if taint["effect"] != "PreferNoSchedule"
+        and not taint["key"].startswith("node.kubernetes.io/")
+    ]
+
+
+def local_volumes(volumes: Iterable[Obj], node: Obj) -> list[Obj]:
+    """The PersistentVolumes that no other node can reach."""
+    names = {name_of(node), labels(node).get("kubernetes.io/hostname")}
+
+    def pins_here(term: Obj) -> bool:
+        rules = [*(term.get("matchExpressions") or []), *(term.get("matchFields") or [])]
+        # Under any key, since each CSI driver for local disks has its own.
+        return any(rule["operator"] == "In" and set(rule["values"]) <= names for rule in rules)
+
+    def is_local(volume: Obj) -> bool:
+        terms = dig(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms")
+        return bool(terms) and all(map(pins_here, terms))
+
+    return list(filter(is_local, volumes))

@@ -1,0 +1,45 @@
+"""The operator's driver DaemonSets, which replace no pod by themselves, and its own upgrades."""
+
+from collections.abc import Iterator
+
+from mlrack.kube.objects import Obj, annotations, containers, dig, is_deleted, labels, owners
+from mlrack.sandbox.simulator.world import World, is_serving
+
+DRIVER = "nvidia-driver-daemonset"
+#: On a DaemonSet and on its pods.
+HASH = "nvidia.com/last-applied-hash"
+
+
+def is_driver(obj: Obj) -> bool:
+    return labels(obj).get("app", "").startswith((DRIVER, "nvidia-gpu-driver-"))
+
+
+def owned_by_drivers(world: World, policy: Obj) -> Iterator[tuple[str, Obj]]:
+    """Each NVIDIADriver, under the name of its DaemonSet."""
+    if dig(policy, "spec", "driver", "useNvidiaDriverCRD"):
+        for driver in (each for each in world.all("NVIDIADriver") if not is_deleted(each)):
+            yield f"nvidia-gpu-driver-ubuntu24.04-{driver['metadata']['uid'][:8]}", driver
+
+
+def upgrade(world: World, policy: Obj) -> None:
+    """One node at a time, and at the cost of its GPUs' pods."""
+    if not dig(policy, "spec", "driver", "upgradePolicy", "autoUpgrade"):
+        return
+    pods = [pod for pod in world.all("Pod") if is_driver(pod)]
+    hashes = {ds["metadata"]["uid"]: annotations(ds).get(HASH) for ds in world.all("DaemonSet")}
+
+    def is_outdated(pod: Obj) -> bool:
+        newest = (hashes.get(owner["uid"]) for owner in owners(pod))
+        return any(each not in (None, annotations(pod).get(HASH)) for each in newest)
+
+    first = next(filter(is_outdated, pods), None)
+    if first and all(is_serving(pod) or is_outdated(pod) for pod in pods):
+        for pod in world.all("Pod"):
+            here = pod["spec"].get("nodeName") == first["spec"].get("nodeName")
+            if pod is first or (here and _uses_gpus(pod)):
+                world.delete(pod)
+
+
+def _uses_gpus(pod: Obj) -> bool:
+    limits = (dig(each, "resources", "limits", default={}) for each in containers(pod["spec"]))
+    return any(name.startswith("nvidia.com/") for each in limits for name in each)

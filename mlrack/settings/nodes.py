@@ -1,0 +1,61 @@
+"""A node's labels and taints, as kubectl writes them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from mlrack.kube.objects import Obj
+from mlrack.settings.types import CommaSeparated, matching
+
+LABEL_VALUE = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+_KEY = rf"(?:[a-z0-9](?:[-.a-z0-9]{{0,251}}[a-z0-9])?/)?{LABEL_VALUE}"
+_TAINT = re.compile(rf"({_KEY})(?:=({LABEL_VALUE})?)?:(NoSchedule|PreferNoSchedule|NoExecute)")
+#: Keys that something else keeps writing, and what that is.
+_TAKEN = {
+    r"mlrack/.*": "mlrack",
+    r"kubernetes\.io/(hostname|os|arch)": "the kubelet",
+    r"feature\.node\.kubernetes\.io/.*": "Node Feature Discovery",
+    r"nvidia\.com/(mig\.config|device-plugin\.config)": "`gpu_sharing`",
+    r"nvidia\.com/gpu\.deploy\.(driver|container-toolkit)": "`gpu_driver` and `gpu_toolkit`",
+    r"nvidia\.com/(gpu\.(product|family|count|memory|replicas)|cuda\..*)": "the GPU Operator",
+}
+
+
+def parse_taint(text: str) -> Obj:
+    if not (found := _TAINT.fullmatch(text)):
+        raise ValueError(f"{text!r} is not a taint such as 'nvidia.com/gpu=present:NoSchedule'")
+    return {"key": found[1], **({"value": found[2]} if found[2] else {}), "effect": found[3]}
+
+
+def _harmless(texts: tuple[str, ...]) -> tuple[str, ...]:
+    seen = set()
+    for text, taint in zip(texts, map(parse_taint, texts), strict=True):
+        if taint["effect"] == "NoExecute":
+            raise ValueError(f"{text!r} would end running pods. Use NoSchedule, or drain the node")
+        if taint["key"].startswith("node.kubernetes.io/"):
+            raise ValueError(f"{text!r} is one of Kubernetes' own taints")
+        if (identity := (taint["key"], taint["effect"])) in seen:
+            raise ValueError(f"the taint {':'.join(identity)} is listed twice")
+        seen.add(identity)
+    return texts
+
+
+def _ours_to_set(found: dict[str, str]) -> dict[str, str]:
+    for key in found:
+        if not re.fullmatch(_KEY, key):
+            raise ValueError(f"{key!r} is not a label's key such as 'example.com/room'")
+        for pattern, writer in _TAKEN.items():
+            if re.fullmatch(pattern, key):
+                raise ValueError(f"the label {key} is set by {writer}")
+    return found
+
+
+def _as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, int) else value
+
+
+_RULE = "a label's value: use at most 63 letters, digits and inner - _ ."
+_Value = Annotated[str, BeforeValidator(_as_text), matching(f"({LABEL_VALUE})?", _RULE)]
+Labels = Annotated[dict[str, _Value], AfterValidator(_ours_to_set)]
+Taints = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_harmless)]

@@ -1,0 +1,32 @@
+"""Components whose data lies on a drained node. They are down until it returns."""
+
+from mlrack.kube.nodes import drain_state, local_volumes
+from mlrack.kube.objects import Obj, Ref, dig, name_of
+from mlrack.kube.record import Entry
+from mlrack.site import Site
+
+
+def claim_of(volume: Obj) -> Ref | None:
+    claim = dig(volume, "spec", "claimRef")
+    return Ref("", "PersistentVolumeClaim", claim["namespace"], claim["name"]) if claim else None
+
+
+def volumes_on(site: Site, node: Obj) -> list[Obj]:
+    return local_volumes(site.live.list("v1", "PersistentVolume"), node)
+
+
+def claims_on(site: Site, component: str, node: Obj) -> list[Ref]:
+    """Those of the component's whose volumes only that node has."""
+    recorded = site.record.components.get(component, Entry()).objects
+    if not (claims := [ref for ref in recorded if ref.kind == "PersistentVolumeClaim"]):
+        return []
+    bound = (v for v in volumes_on(site, node) if dig(v, "status", "phase") == "Bound")
+    return [claim for claim in map(claim_of, bound) if claim and claim in claims]
+
+
+def why_stranded(site: Site, component: str) -> str:
+    """Empty where it is not."""
+    for node in filter(drain_state, site.nodes):
+        if claims := claims_on(site, component, node):
+            return f"{claims[0]} is on {name_of(node)}, which is drained"
+    return ""

@@ -1,0 +1,112 @@
+"""Several drivers at once: an NVIDIADriver for each version, which takes the nodes with its label.
+
+No node can match two of them, and one that waits for its turn keeps its driver through a reboot.
+"""
+
+from collections.abc import Iterator
+
+from mlrack.errors import Problem
+from mlrack.kube.objects import Obj, dig, digest, labels, named
+from mlrack.pins import minor
+from mlrack.site import Site
+from mlrack.tasks.common.marks import tolerations_for
+from mlrack.tasks.common.node_patches import relabelling
+
+from .keys import DRIVER_VERSION, STAMP_ANNOTATION
+from .nodes import NAMESPACE, all_nodes, names_of
+from .operands import DRIVER, operand
+from .setup import OUR_DRIVERS, GpuSetup, live_policy
+
+DRIVER_API = "nvidia.com/v1alpha1"
+#: The fields of the policy's `driver` that an NVIDIADriver has too.
+_SAME = """
+    args env hostNetwork image imagePullPolicy imagePullSecrets kernelModuleType livenessProbe
+    manager rdma readinessProbe repository resources secretEnv startupProbe usePrecompiled
+"""
+#: Its fields that name a ConfigMap, and where the policy does.
+_NAMED = {
+    "certConfig": ("certConfig", "name"),
+    "kernelModuleConfig": ("kernelModuleConfig", "name"),
+    "licensingConfig": ("licensingConfig", "configMapName"),
+    "repoConfig": ("repoConfig", "configMapName"),
+    "virtualTopologyConfig": ("virtualTopology", "config"),
+}
+_VERSION = "app.kubernetes.io/version"
+
+
+def driver_objects(site: Site, setup: GpuSetup) -> list[Obj]:
+    """Of the versions that nodes have, or are to get."""
+    if not setup.per_group:
+        return []
+    spec, settings = _common_spec(site, setup), site.settings
+    pulling = (settings.image_registry, settings.image_pull_policy, settings.image_pull_secrets)
+    # The status has no generation, so this tells when a DaemonSet has caught up.
+    stamp = {STAMP_ANNOTATION: digest([spec, pulling])[:16]}
+    spec["annotations"] = spec.get("annotations", {}) | stamp
+    present = {node.labels.get(DRIVER_VERSION, "") for node in all_nodes(site)}
+    objects = []
+    for version in sorted({*setup.versions, *present} - {""}):
+        obj = named(DRIVER_API, "NVIDIADriver", OUR_DRIVERS + version)
+        obj["metadata"]["labels"] = {_VERSION: setup.operator_version}
+        own = {"version": version, "nodeSelector": {DRIVER_VERSION: version}}
+        objects.append({**obj, "spec": spec | own})
+    return objects
+
+
+def _common_spec(site: Site, setup: GpuSetup) -> Obj:
+    """What the site has said of the driver in the policy, by values or patches."""
+    policy, driver = setup.patched_spec, setup.patched_driver
+    spec = {key: driver[key] for key in _SAME.split() if key in driver}
+    spec |= {key: {"name": name} for key, path in _NAMED.items() if (name := dig(driver, *path))}
+    if dig(driver, "licensingConfig", "secretName"):
+        spec["licensingConfig"] = driver["licensingConfig"]
+    spec |= {key: policy[key] for key in ("gds", "gdrcopy") if dig(policy, key, "enabled")}
+    pods = policy.get("daemonsets") or {}
+    spec |= {key: pods[key] for key in ("annotations", "priorityClassName") if pods.get(key)}
+    spec["tolerations"] = tolerations_for(site.members(), pods.get("tolerations") or [])
+    if setup.line.policy_per_driver:
+        spec["upgradePolicy"] = {"autoUpgrade": False}  # The rollout is ours.
+    return {"driverType": "gpu", **spec}
+
+
+def first_labels(site: Site) -> Iterator[tuple[Obj, Obj]]:
+    """For the nodes that have no driver yet. One that has gets its label at its turn."""
+    if not (setup := GpuSetup(site)).per_group:
+        return
+    pods = (pod for pod in site.live.list("v1", "Pod", NAMESPACE) if operand(pod) == DRIVER)
+    running = {pod["spec"].get("nodeName") for pod in pods}
+    for node in (node for node in setup.nodes if node.settings):
+        if not setup.installs_driver_on(node):
+            yield relabelling(node.obj, {DRIVER_VERSION: None})
+        elif node.name not in running and DRIVER_VERSION not in node.labels:
+            yield relabelling(node.obj, {DRIVER_VERSION: setup.version_for(node)})
+
+
+def check_groups(site: Site, setup: GpuSetup) -> Iterator[Problem]:
+    if not setup.per_group:
+        return
+    given = "; ".join(f"{each} on {names_of(nodes)}" for each, nodes in setup.versions.items())
+    cause, one = f"The nodes get different drivers ({given})", "Give all nodes one version"
+    live = setup.live_spec.get("driver") or {}
+    switching = live and live.get("enabled") is not False and not live.get("useNvidiaDriverCRD")
+    running = labels(live_policy(site)).get(_VERSION, setup.operator_version)
+    if setup.patched_driver.get("useNvidiaDriverCRD") or "sha256:" in "".join(setup.versions):
+        yield Problem(
+            "gpu_driver_version",
+            f"{cause}, and the site's values or patches choose the driver too.",
+            f"{one}. Or remove `nvidiaDriverCRD`, `useNvidiaDriverCRD` and any digest there.",
+        )
+    elif switching and not setup.line.policy_per_driver:
+        yield Problem(
+            "gpu_driver_version",
+            f"{cause}. GPU Operator {setup.operator_version} would switch to that by ending all "
+            "its drivers at once.",
+            f'{one}, deploy with stack_release = "2026.08", and then part them. Or, while no job '
+            "runs: `mlrack uninstall INVENTORY --data only=gpu_operator`, then deploy.",
+        )
+    elif switching and minor(running) != minor(setup.operator_version):
+        yield Problem(
+            "gpu_driver_version",
+            f"{cause}, and the operator cannot switch to that while it is upgraded from {running}.",
+            f"{one} and deploy. Then part them, and deploy again.",
+        )

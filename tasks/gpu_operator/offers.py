@@ -1,0 +1,54 @@
+"""How many GPUs a node will offer once this run has divided them, told before it has."""
+
+import math
+import re
+
+from mlrack.site import Site
+from mlrack.tasks.common.capacity import known_gpus
+
+from .devices import GPU
+from .keys import MIG_CONFIG, MIG_OFF, MIG_STATE, PLUGIN_CONFIG
+from .nodes import GpuNode, has_gpu, is_surveyed
+from .sharing import mig_strategy, replicas_of, sharing_labels
+from .work import gets_new_layout, held_layouts
+
+_SLICES = 7
+
+
+def most_gpus(site: Site, node: GpuNode) -> float:
+    """Exact where the labels or the host tell, and never too few."""
+    offered = int(known_gpus(site, node.obj).get(GPU, 0))
+    if not site.enabled("gpu_operator") or not node.settings or node.name in held_layouts(site):
+        return offered
+    wanted = sharing_labels(site, node)
+    devices = _devices(site, node, wanted.get(MIG_CONFIG, MIG_OFF))
+    shares = devices * replicas_of(wanted.get(PLUGIN_CONFIG, ""))
+    if gets_new_layout(site, node) or not known_gpus(site, node.obj):
+        return shares
+    # A killed run may have set the labels and not the plugin's config.
+    return max(offered, shares) if wanted and shares < math.inf else offered
+
+
+def _devices(site: Site, node: GpuNode, layout: str) -> float:
+    present = node.labels.get(MIG_CONFIG, MIG_OFF)
+    counted = node.labels.get(f"{GPU}.count", "")
+    cards: float = math.inf
+    if node.facts and node.facts.gpus is not None:
+        cards = len(node.facts.gpus)
+    elif present == MIG_OFF and counted.isdigit():
+        cards = int(counted)
+    elif is_surveyed(node) and not has_gpu(node):
+        cards = 0
+    if layout == MIG_OFF:
+        return cards
+    profile = re.match(r"all-([1-7])g\.([1-9][0-9]*)gb", layout)
+    if mig_strategy(site) == "mixed":
+        return 0 if profile or layout == "all-balanced" else cards
+    divided = layout == present and node.labels.get(MIG_STATE) == "success"
+    if divided and "-MIG-" in node.labels.get(f"{GPU}.product", "") and counted.isdigit():
+        return int(counted)
+    fit = _SLICES // int(profile[1]) if profile else _SLICES
+    mebibytes = node.labels.get(f"{GPU}.memory", "")
+    if profile and present == MIG_OFF and mebibytes.isdigit():
+        fit = min(fit, round(int(mebibytes) / 1024 / int(profile[2])) or 1)
+    return cards * fit

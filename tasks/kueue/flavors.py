@@ -1,0 +1,174 @@
+"""Which flavors there are, and the nodes of each: by inventory group, by labels or by GPU model."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mlrack.errors import Problem, caution, some
+from mlrack.kube.client import Client
+from mlrack.kube.nodes import takes_jobs
+from mlrack.kube.objects import Obj, dig
+from mlrack.kube.wait import Gate, Pending
+from mlrack.settings import Settings
+from mlrack.settings.queues import Flavor
+from mlrack.settings.types import suggest
+from mlrack.site import Site
+from mlrack.tasks.common.marks import coming, tolerations_for
+from mlrack.tasks.common.node_patches import relabelling
+from mlrack.tasks.gpu_operator.devices import gpu_resources
+from mlrack.tasks.gpu_operator.keys import NFD_PREFIX
+from mlrack.tasks.gpu_operator.nodes import GpuNode, absence, all_nodes, has_gpu
+from mlrack.tasks.gpu_operator.setup import live_policy
+from mlrack.tasks.gpu_operator.sharing import STABLE_LABELS, unstable_labels
+
+#: Our label on a node, once any flavor goes by group or model. A job may select by it.
+FLAVOR = "mlrack/flavor"
+#: Our label on the ResourceFlavors that `flavors_by_model` makes.
+MODEL = "mlrack/by-model"
+#: With `flavors_by_model`: the nodes without a GPU, and those whose model no label has told yet.
+CPU, UNKNOWN = "cpu", "gpu"
+
+_PRODUCT = "nvidia.com/gpu.product"
+_NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|\d+gb|hbm\w*|sxm\d?|pcie|nvl|generation|edition")
+
+
+@dataclass
+class Pool:
+    flavor: Flavor
+    nodes: list[GpuNode] = field(default_factory=list)
+
+
+def model_of(product: str) -> str:
+    """`h100` for NVIDIA-H100-80GB-HBM3, however it is shared."""
+    card = re.sub(r"-(MIG-.*|SHARED)$", "", product).lower()
+    words = (word for word in re.findall(r"[a-z0-9]+", card) if not _NOT_THE_MODEL.fullmatch(word))
+    return "-".join(words) or UNKNOWN
+
+
+def pools(site: Site) -> dict[str, Pool]:
+    """By name, in the order in which Kueue tries them."""
+    return site.live.once(("flavors",), lambda: _pools(site))
+
+
+def flavor_objects(site: Site) -> list[Obj]:
+    settings, flavors = site.settings, []
+    for name, pool in pools(site).items():
+        marks = {} if pool.flavor in settings.named_flavors else {MODEL: "true"}
+        selector = pool.flavor.node_labels | (
+            {FLAVOR: name} if _goes_by_our_label(settings) else {}
+        )
+        given = [each.as_object() for each in pool.flavor.tolerations]
+        flavors.append((name, marks, selector, tolerations_for(pool.nodes, given)))
+    return site.render("kueue/flavors.yaml.j2", flavors=flavors)
+
+
+def flavor_labels(site: Site) -> Iterator[tuple[Obj, Obj]]:
+    used = pools(site) if _goes_by_our_label(site.settings) else {}
+    flavors = {node.name: name for name, pool in used.items() for node in pool.nodes}
+    for node in (node for node in all_nodes(site) if node.settings):
+        yield relabelling(node.obj, {FLAVOR: flavors.get(node.name)})
+
+
+def flavor_problems(site: Site) -> Iterator[Problem]:
+    groups = {group for machine in site.machines for group in machine.groups}
+    for flavor in site.settings.named_flavors:
+        for key in unstable_labels(flavor.node_labels):
+            cause = f"Time-slicing and MIG change the label {key}, and it then loses its nodes."
+            yield caution(f"flavor {flavor.name}", cause, f"{STABLE_LABELS} `group` works too.")
+        if flavor.group and groups and flavor.group not in groups:
+            cause = f"No host of the inventory is in the group {flavor.group!r}."
+            yield caution(f"flavor {flavor.name}", cause, suggest(flavor.group, sorted(groups)))
+    yield from empty_flavors(site)
+
+
+def empty_flavors(site: Site) -> Iterator[Problem]:
+    found = pools(site)
+    having = ", ".join(name for name, pool in found.items() if pool.nodes) or "none"
+    empty = (name for name, pool in found.items() if not pool.nodes and site.nodes)
+    for name in (name for name in empty if not may_yet_get(site, name)):
+        yield caution(
+            f"flavor {name}",
+            f"It has no node, so no job that needs it will start. These have nodes: {having}.",
+            "Correct its name, `group` or `node_labels`. A node counts for its first flavor only.",
+        )
+
+
+def models_to_come(site: Site) -> list[GpuNode]:
+    """The nodes whose GPUs this run's feature discovery is yet to label."""
+    off = dig(live_policy(site), "spec", "gfd", "enabled") is False
+    if off or not site.enabled("gpu_operator"):
+        return []
+    unlabelled = (node for node in all_nodes(site) if _PRODUCT not in node.labels)
+    return [node for node in unlabelled if has_gpu(node) and not absence(node)]
+
+
+def may_yet_get(site: Site, name: str) -> list[GpuNode]:
+    """The nodes that the GPU Operator's labels may yet give that flavor."""
+    flavor = pools(site)[name].flavor
+    by_model = flavor not in site.settings.named_flavors and name != CPU
+    by_their_label = any(key.startswith(("nvidia.com/", NFD_PREFIX)) for key in flavor.node_labels)
+    return models_to_come(site) if by_model or by_their_label else []
+
+
+class ModelsKnown(Gate):
+    """The labels may come a minute after the GPUs."""
+
+    subject = "the GPUs' models"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def check(self, client: Client) -> Pending | None:
+        if late := [node.name for node in models_to_come(self._site) if gpu_resources(node.obj)]:
+            return Pending(f"{some(late)} has no label {_PRODUCT} yet")
+        return None
+
+
+def _goes_by_our_label(settings: Settings) -> bool:
+    return settings.flavors_by_model or any(flavor.group for flavor in settings.flavors)
+
+
+def _pools(site: Site) -> dict[str, Pool]:
+    settings = site.settings
+    found = {flavor.name: Pool(flavor) for flavor in settings.named_flavors}
+    models: dict[str, list[GpuNode]] = {name: [] for name in _mentioned(settings)}
+    for node in (node for node in all_nodes(site) if takes_jobs(node.obj)):
+        if named := next((p for p in found.values() if _fits(settings, p.flavor, node)), None):
+            named.nodes.append(node)
+        elif settings.flavors_by_model and (model := _model(settings, node)):
+            models.setdefault(model, []).append(node)
+    if settings.flavors_by_model:
+        # Jobs without a GPU then try the nodes without one first.
+        for name in sorted(models.keys() - found, key=lambda name: (name != CPU, name)):
+            found[name] = Pool(Flavor(name=name), models[name])
+        return found or {UNKNOWN: Pool(Flavor(name=UNKNOWN))}
+    return found
+
+
+def _mentioned(settings: Settings) -> Iterator[str]:
+    """A quota's flavor must exist, also while it has no node."""
+    for queue in settings.cluster_queues:
+        yield from queue.quota or ()
+    for team in settings.teams:
+        yield from filter(None, team.gpus_by_flavor(""))
+
+
+def _fits(settings: Settings, flavor: Flavor, node: GpuNode) -> bool:
+    left_as_it_is = not node.settings and _goes_by_our_label(settings)
+    if left_as_it_is or (flavor.group and not node.machine):
+        return node.labels.get(FLAVOR) == flavor.name
+    in_group = not flavor.group or bool(node.machine and flavor.group in node.machine.groups)
+    return in_group and flavor.node_labels.items() <= coming(node).labels.items()
+
+
+def _model(settings: Settings, node: GpuNode) -> str:
+    earlier = node.labels.get(FLAVOR, "")
+    if not node.settings:
+        return earlier
+    if product := node.labels.get(_PRODUCT):
+        return model_of(product)
+    if not has_gpu(node):
+        return CPU
+    # Feature discovery takes its labels away whenever it stops.
+    others = ("", CPU, *(flavor.name for flavor in settings.named_flavors))
+    return UNKNOWN if earlier in others else earlier

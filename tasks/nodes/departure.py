@@ -1,0 +1,93 @@
+"""What speaks against a node's drain or retirement, and the quotas that follow it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mlrack.component import Gates
+from mlrack.errors import Problem, caution
+from mlrack.kube.amounts import flavors as flavors_of
+from mlrack.kube.gates import Probe
+from mlrack.kube.nodes import barring, drain_state, taints, takes_jobs, tolerates
+from mlrack.kube.objects import Obj, Ref, dig, is_true, labels, name_of
+from mlrack.kube.pods import workload_of
+from mlrack.kube.record import Entry
+from mlrack.kube.wait import Gate
+from mlrack.operations.drain import leaving
+from mlrack.preflight import slips
+from mlrack.run.steps import Apply
+from mlrack.site import Member, Site
+from mlrack.stack import RenderedComponent, Stack
+from mlrack.stack.stranded import claim_of, claims_on, volumes_on
+from mlrack.tasks.teams.promises import shortfalls
+
+_QUEUES = ("ClusterQueue", "Queue")
+
+
+def drain_problems(site: Site, node: Member) -> Iterator[Problem]:
+    others = [
+        other
+        for other in site.nodes
+        if name_of(other) != node.name and is_true(other, "Ready") and not drain_state(other)
+        if not dig(other, "spec", "unschedulable")
+    ]
+    ours = site.record.refs()
+    for pod in (pod for pod in leaving(site.cluster, node.name) if workload_of(pod) in ours):
+        if not any(_may_run_on(pod, other) for other in others):
+            yield Problem(
+                node.name,
+                f"No other node would take {workload_of(pod)}, and the platform needs it.",
+                "Return, uncordon or add a node that takes pods first.",
+            )
+            break
+    for name in site.record.components:
+        if claims := claims_on(site, name, node.obj):
+            cause = f"{claims[0]} is on it, so {name} is down until the node returns."
+            yield caution(node.name, cause, "docs/storage.md says how to move a claim.")
+
+
+def retirement_problems(site: Site, node: Member) -> Iterator[Problem]:
+    if "node-role.kubernetes.io/control-plane" in labels(node.obj) or not takes_jobs(node.obj):
+        cause = "It is part of the control plane, and mlrack does not change etcd's members."
+        yield Problem(node.name, cause, "Drain it, and remove it with the cluster's own installer.")
+    for volume in volumes_on(site, node.obj):
+        paths = (dig(volume, "spec", kind, "path") for kind in ("hostPath", "local"))
+        where = next((f", in {path}" for path in paths if path), "")
+        if (claim := claim_of(volume)) is None:
+            cause = f"It is on {node.name}{where}, and was never claimed."
+            yield caution(str(Ref.of(volume)), cause, "Delete it once the node has gone.")
+        else:
+            yield Problem(
+                str(Ref.of(volume)),
+                f"It holds the data of {claim.namespace}/{claim.name} on {node.name}{where}.",
+                "Copy what is needed, then delete that claim and, if it stays, the volume.",
+            )
+    for problem in shortfalls(site, without=node.name):
+        yield Problem(node.name, f"Without it: {problem.cause}", problem.remedy)
+
+
+def follow_with_quotas(stack: Stack) -> Iterator[Apply]:
+    """Only the queues that exist: what else the settings ask for is left to a deploy."""
+    if problem := next(slips.check(stack), None):
+        stack.site.warn(f"The quotas are left to the next deploy. {problem}")
+        return
+    for part in stack.selected:
+        yield Apply(stack, part.component, "quotas", partial(_sized_queues, stack, part))
+
+
+def webhooks(stack: Stack) -> list[Gate]:
+    """Those that a queue must pass. Their pods may just have been evicted."""
+    installed = {"kueue", "volcano"} & stack.site.record.components.keys()
+    parts = (part for part in stack.selected if part.component.name in installed)
+    waits = (entry for part in parts for entry in part.entries if isinstance(entry, Gates))
+    return [gate for entry in waits for gate in entry.gates if isinstance(gate, Probe)]
+
+
+def _sized_queues(stack: Stack, part: RenderedComponent) -> list[Obj]:
+    recorded = set(stack.site.record.components.get(part.component.name, Entry()).objects)
+    flavors = {ref.name for ref in stack.site.record.refs() if ref.kind == "ResourceFlavor"}
+    queues = (obj for obj in part.objects() if obj["kind"] in _QUEUES and Ref.of(obj) in recorded)
+    return [queue for queue in queues if {f["name"] for f in flavors_of(queue)} <= flavors]
+
+
+def _may_run_on(pod: Obj, node: Obj) -> bool:
+    return all(tolerates(pod["spec"].get("tolerations", []), t) for t in barring(taints(node)))

@@ -1,0 +1,50 @@
+"""The nodes: their labels and taints, and the drains and returns that are under way."""
+
+from collections.abc import Iterator
+
+from mlrack import preflight
+from mlrack.component import Rules, Step, Upgrade
+from mlrack.deploy import component
+from mlrack.errors import Problem, caution
+from mlrack.kube.nodes import DRAINED, drain_state
+from mlrack.operations import kubernetes
+from mlrack.run import RETIRED
+from mlrack.site import Site
+from mlrack.tasks.common.node_patches import NodePatches
+
+from .marking import mark_patches, unmark_patches
+from .service import FinishDrains, FinishReturns
+
+
+class _Rules(Rules):
+    notes = (RETIRED,)
+
+    def before_upgrade(self, site: Site, upgrade: Upgrade) -> list[Step]:
+        """So that the first controller already finds them."""
+        return [NodePatches(site, "nodes", "Nodes: labels and taints", mark_patches)]
+
+    def after_removal(self, site: Site) -> list[Step]:
+        return [NodePatches(site, "nodes", "Nodes: labels and taints", unmark_patches)]
+
+
+@component("nodes", "Nodes", rules=_Rules())
+def install(site: Site) -> None:
+    preflight.check(_absent_nodes, site)
+    if site.machines:  # A host that has joined again, or has left the inventory, is forgotten.
+        site.remember(RETIRED, site.retired or None)
+    kubernetes.after("gpu_operator")  # A returning node needs its driver.
+    kubernetes.run(FinishDrains(site))
+    kubernetes.run(FinishReturns(site))
+
+
+def _absent_nodes(site: Site) -> Iterator[Problem]:
+    for node in site.members():
+        if drain_state(node.obj) == DRAINED:
+            cause = "It is drained, and the run goes on without it."
+            yield caution(node.name, cause, "`mlrack node return INVENTORY NODE` brings it back.")
+        elif site.machines and not node.settings:
+            yield caution(
+                node.name,
+                "It is in the cluster and not in the inventory, so it is left as it is.",
+                "List it in control_plane, gpu_nodes or workers, or take it out of the cluster.",
+            )

@@ -1,0 +1,61 @@
+"""What is due on each Node object, in one patch, so that no kill can part it from our note."""
+
+from collections.abc import Iterator
+
+from mlrack.kube.nodes import DRAINED, HOST, drain_state, taints
+from mlrack.kube.objects import Obj, annotations, dig, is_true, labels
+from mlrack.settings.loading import NODE_SETTINGS
+from mlrack.site import Member, Site
+from mlrack.tasks.common import marks
+from mlrack.tasks.common.node_patches import Wanted, metadata_patch
+from mlrack.tasks.common.placement import PLATFORM, keeps_off_gpus, suits_platform
+from mlrack.tasks.gpu_operator.nodes import all_nodes
+
+#: With it Kubernetes lets go of the pods on a node that is off. Else a DaemonSet's update would
+#: wait for that node, and reach no other.
+OUT_OF_SERVICE = {
+    "key": "node.kubernetes.io/out-of-service",
+    "value": "mlrack",
+    "effect": "NoExecute",
+}
+
+
+def mark_patches(site: Site) -> Iterator[tuple[Obj, Obj]]:
+    for node in (node for node in all_nodes(site) if node.obj):
+        own: dict[str, str | None] = {}
+        if node.settings:
+            own[PLATFORM] = "true" if keeps_off_gpus(site) and suits_platform(node) else None
+        yield node.obj, node_patch(node.obj, marks.declared(node), own, _host_name(site, node))
+
+
+def unmark_patches(site: Site) -> Iterator[tuple[Obj, Obj]]:
+    """A drained node stays drained."""
+    for node in site.nodes:
+        host = annotations(node).get(HOST) if drain_state(node) else None
+        yield node, node_patch(node, marks.Marks({}, []), {PLATFORM: None}, host)
+
+
+def node_patch(node: Obj, wanted: marks.Marks, own_labels: Wanted, host: str | None) -> Obj:
+    after, ours = marks.with_marks(node, wanted)
+    all_labels = {**dict.fromkeys(labels(node)), **after.labels, **own_labels}
+    patch = metadata_patch(node, all_labels, {marks.NOTE: ours.note, HOST: host})
+    kept = [taint for taint in after.taints if not OUT_OF_SERVICE.items() <= taint.items()]
+    off = drain_state(node) == DRAINED and not is_true(node, "Ready")
+    if off and not any(taint["key"] == OUT_OF_SERVICE["key"] for taint in kept):
+        kept.append(OUT_OF_SERVICE)
+    spec: Obj = {"taints": kept} if _set_of(kept) != _set_of(taints(node)) else {}
+    if drain_state(node) and not dig(node, "spec", "unschedulable"):
+        spec["unschedulable"] = True
+    return patch | ({"spec": spec} if spec else {})
+
+
+def _set_of(found: list[Obj]) -> set[tuple[str, str, str]]:
+    return {(taint["key"], taint.get("value", ""), taint["effect"]) for taint in found}
+
+
+def _host_name(site: Site, node: Member) -> str | None:
+    """By it a run knows the node while its host is off, or knows that it lacks its settings."""
+    if not node.machine:
+        return annotations(node.obj).get(HOST)
+    differs = any(getattr(node.settings, k) != getattr(site.settings, k) for k in NODE_SETTINGS)
+    return node.machine.name if differs or drain_state(node.obj) else None

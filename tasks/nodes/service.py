@@ -1,0 +1,114 @@
+"""A node's way out of service and back. Its annotation says how far it is, so any run can go on."""
+
+from collections.abc import Iterator
+
+from mlrack.component import Step
+from mlrack.deploy import catalog
+from mlrack.errors import MlrackError
+from mlrack.kube.changes import Change
+from mlrack.kube.nodes import DRAIN, DRAINED, DRAINING, HOST, RETURNING, drain_state
+from mlrack.kube.objects import Obj, Ref, is_deleted, is_true
+from mlrack.kube.pods import workload_of
+from mlrack.operations.drain import CORDONED, Evicted, evict, leaving
+from mlrack.run import guard
+from mlrack.site import Member, Site
+from mlrack.stack.stranded import claims_on
+from mlrack.tasks.gpu_operator.check import GpuCheck
+from mlrack.tasks.gpu_operator.gates import NodeServes
+from mlrack.tasks.gpu_operator.keys import TURN
+from mlrack.tasks.gpu_operator.nodes import GpuNode, absence, all_nodes, gpu_nodes
+from mlrack.tasks.gpu_operator.work import gpu_pods
+
+
+def set_state(site: Site, node: Member, state: str | None) -> None:
+    """With None it takes work again."""
+    # The cordon is no longer a reboot's or a driver's to lift.
+    notes = {DRAIN: state, CORDONED: None, TURN: None}
+    if state and node.machine:
+        notes[HOST] = node.machine.name
+    patch = {"metadata": {"annotations": notes}, "spec": {"unschedulable": bool(state) or None}}
+    site.cluster.patch(node.obj, patch)
+
+
+def work_on(site: Site, node: Member) -> list[Obj]:
+    """What a drain waits for. Other pods are services, which start again elsewhere."""
+    if site.settings.disrupt_jobs:
+        return []
+    with_gpus = set(map(Ref.of, gpu_pods(site)))
+    pods = (pod for pod in leaving(site.cluster, node.name) if not is_deleted(pod))
+    work = [pod for pod in pods if not workload_of(pod) or Ref.of(pod) in with_gpus]
+    # A pipeline that runs on another node still needs its database.
+    for task in catalog.tasks():
+        work += task.rules.jobs(site) if claims_on(site, task.name, node.obj) else ()
+    return work if is_true(node.obj, "Ready") else []
+
+
+def empty(site: Site, node: Member) -> None:
+    site.waiter.wait([Evicted(node.name, leaving(site.cluster, node.name))])
+    set_state(site, node, DRAINED)
+
+
+class FinishDrains(Step):
+    """Unlike the command it waits for nobody."""
+
+    name = "Nodes: finish the drains"
+    component = "nodes"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def plan(self) -> list[Change]:
+        return [change for _, change in self._due()]
+
+    def execute(self) -> None:
+        for node, change in list(self._due()):
+            if change.action != "held":
+                empty(self._site, node)
+
+    def _due(self) -> Iterator[tuple[Member, Change]]:
+        site = self._site
+        for node in (node for node in site.members() if drain_state(node.obj) == DRAINING):
+            subject = f"the drain of {node.name}"
+            pods = (pod for pod in leaving(site.cluster, node.name) if not is_deleted(pod))
+            refusals = filter(None, (evict(site.cluster, pod, dry_run=True) for pod in pods))
+            if work := work_on(site, node):
+                yield node, guard.held(subject, "it", work)
+            elif refusal := next(refusals, ""):
+                yield node, Change("held", subject, note=refusal)
+            else:
+                yield node, Change("run", subject)
+
+
+class FinishReturns(Step):
+    name = "Nodes: finish the returns"
+    component = "nodes"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def plan(self) -> list[Change]:
+        return [Change("run", f"the return of {node.name}") for node in self._due()]
+
+    def execute(self) -> None:
+        site = self._site
+        with_gpus = {node.name for node in gpu_nodes(site) if site.enabled("gpu_operator")}
+        for node in self._due():
+            try:
+                if node.name in with_gpus:
+                    site.waiter.wait([NodeServes(site, node.name)])
+                    GpuCheck(site).require_pass(node.name)
+            except MlrackError as error:
+                set_state(site, node, DRAINED)
+                raise MlrackError(
+                    f"{node.name} stays drained. {error.cause}", error.remedy
+                ) from None
+            set_state(site, node, None)
+
+    def _due(self) -> list[GpuNode]:
+        due = []
+        for node in (node for node in all_nodes(self._site) if drain_state(node.obj) == RETURNING):
+            if absence(node):
+                self._site.warn(f"{node.name} cannot return until it is up, and can be reached.")
+            else:
+                due.append(node)
+        return due

@@ -1,0 +1,97 @@
+"""The teams together are promised no more GPUs than exist. A drained node's are only away."""
+
+from collections.abc import Callable, Iterator
+
+from mlrack.component import Step
+from mlrack.errors import Problem, ProblemsError, caution
+from mlrack.kube.changes import Change
+from mlrack.kube.quantity import parse_quantity
+from mlrack.settings.queues import GPU
+from mlrack.site import Site
+from mlrack.tasks.common.capacity import known_gpus
+from mlrack.tasks.gpu_operator.nodes import GpuNode
+from mlrack.tasks.gpu_operator.offers import most_gpus
+from mlrack.tasks.kueue.flavors import may_yet_get, pools
+from mlrack.tasks.kueue.queues import capacity_by_flavor, team_gpus
+
+
+def check_promises(site: Site) -> Iterator[Problem]:
+    """Before the first write, only what no outcome of this run could cover is refused."""
+    if not site.enabled("kueue"):
+        return
+    errors = list(_shortfalls(site, lambda node: most_gpus(site, node), may_yet_get))
+    yield from errors or _while_drained(site)
+
+
+def shortfalls(site: Site, without: str = "") -> list[Problem]:
+    """Against what the nodes offer now, but for that one."""
+
+    def offered(node: GpuNode) -> int:
+        return 0 if node.name == without else int(known_gpus(site, node.obj).get(GPU, 0))
+
+    return list(_shortfalls(site, offered, lambda *_: [])) if site.enabled("kueue") else []
+
+
+class GpuPromises(Step):
+    """The exact check, once the GPU Operator has made the GPUs visible."""
+
+    name = "Teams: check the GPU quotas"
+    component = "teams"
+    writes = False
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def plan(self) -> list[Change]:
+        due = shortfalls(self._site)
+        return [Change("run", "the check of the teams' GPUs against the nodes'")] if due else []
+
+    def execute(self) -> None:
+        if problems := shortfalls(self._site):
+            raise ProblemsError(problems)
+
+
+def _promised(site: Site) -> dict[str, tuple[int, int]]:
+    """By flavor, where teams have any: theirs, and what `cluster_queues` fix."""
+    found = {}
+    for flavor, teams in team_gpus(site.settings).items():
+        queues = site.settings.cluster_queues
+        fixed = ((queue.quota or {}).get(flavor, {}).get(GPU, 0) for queue in queues)
+        found[flavor] = (teams, int(sum(map(parse_quantity, fixed))))
+    return {flavor: amounts for flavor, amounts in found.items() if amounts[0]}
+
+
+def _shortfalls(
+    site: Site, gpus: Callable[[GpuNode], float], to_come: Callable[[Site, str], list[GpuNode]]
+) -> Iterator[Problem]:
+    lent = 0.0  # Of the GPUs whose flavor is not known yet, those that other promises need.
+    for flavor, (teams, others) in _promised(site).items():
+        unsorted = {node.name: node for node in to_come(site, flavor)}
+        own = sum(gpus(node) for node in pools(site)[flavor].nodes if node.name not in unsorted)
+        spare = sum(map(gpus, unsorted.values())) - lent if unsorted else 0
+        if teams + others > own + spare:
+            besides = f" and `cluster_queues` {others}" if others else ""
+            having = ", ".join(name for name, pool in pools(site).items() if pool.nodes)
+            yield Problem(
+                "teams",
+                f"The teams are promised {teams} GPUs of the flavor {flavor!r}{besides}, but the "
+                f"nodes have {'at most ' if unsorted else ''}{own + spare:.0f}.",
+                "Lower `quota.gpu`. With `borrow_gpus`, a team can use more while GPUs are idle."
+                + ("" if pools(site)[flavor].nodes else f" These flavors have nodes: {having}."),
+            )
+        else:
+            lent += max(teams + others - own, 0)
+
+
+def _while_drained(site: Site) -> Iterator[Problem]:
+    """Lowering a promise would let Kueue take GPUs back from that team's running jobs."""
+    for flavor, (teams, others) in _promised(site).items():
+        serving = int(capacity_by_flavor(site)[flavor][GPU])
+        owned = sum(int(known_gpus(site, n.obj).get(GPU, 0)) for n in pools(site)[flavor].nodes)
+        if serving < teams + others <= owned:
+            yield caution(
+                "teams",
+                f"{teams + others} GPUs of the flavor {flavor!r} are promised, and {serving} are "
+                "in service. The promises stand, so an admitted job may have to wait for a node.",
+                "Return the drained nodes, or lower `quota.gpu` meanwhile.",
+            )
