@@ -64,5 +64,6 @@ class State:
         )
 
     def write(self, folder: Path) -> None:
-        given = {key: value for key, value in asdict(self).items() if value or key == "nodes"}
-        write_atomic(folder / FILE, json.dumps({"format": _FORMAT, **given}).encode())
+        # Without what is unset, so that an older mlrack can share a sandbox that uses nothing new.
+        given = asdict(self, dict_factory=lambda items: {k: v for k, v in items if v})
+        write_atomic(folder / FILE, json.dumps({"format": _FORMAT, "nodes": {}, **given}).encode())

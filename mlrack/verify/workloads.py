@@ -8,7 +8,7 @@ from typing import Any
 from mlrack.images import qualify
 from mlrack.kube.objects import Obj, dig, name_of, pod_specs
 from mlrack.site import Site
-from mlrack.tasks.common.placement import add_tolerations
+from mlrack.tasks.common.marks import add_tolerations
 from mlrack.tasks.gpu_operator.devices import GPU, gpu_resources
 from mlrack.tasks.gpu_operator.nodes import gpu_nodes
 from mlrack.tasks.gpu_operator.support import torch_cuda

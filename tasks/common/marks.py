@@ -87,3 +87,8 @@ def tolerations_for(nodes: Iterable[Member], present: Iterable[Obj] = ()) -> lis
                 needed[taint["key"], taint["effect"]] = True
     added = ({"key": key, "operator": "Exists", "effect": effect} for key, effect in sorted(needed))
     return [*present, *added]
+
+
+def add_tolerations(nodes: Iterable[Member], spec: Obj) -> None:
+    if tolerations := tolerations_for(nodes, spec.get("tolerations") or []):
+        spec["tolerations"] = tolerations

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from mlrack.errors import Problem
 from mlrack.kube.changes import Change
+from mlrack.kube.client import Client
 from mlrack.kube.objects import Obj, annotations
+from mlrack.kube.wait import Gate, Pending
 from mlrack.preflight import slips
 from mlrack.run import guard
 from mlrack.site import Site
@@ -21,7 +23,7 @@ from .keys import (
     NOTE_FORMAT,
     TURN,
 )
-from .nodes import GpuNode, all_nodes
+from .nodes import GpuNode, all_nodes, excuses, is_surveyed, names_of
 from .rollout import end_of_turn
 from .setup import OPT_OUT, GpuSetup
 from .sharing import sharing_groups, sharing_labels
@@ -41,6 +43,25 @@ class NodeLabels(NodePatches):
         held = () if self._remove else held_layouts(self._site).items()
         waiting = (guard.held(f"Node/{name}", "its new GPU layout", pods) for name, pods in held)
         return [*waiting, *super().plan()]
+
+
+class Discovered(Gate):
+    """The operator wipes an opt-out from a node on which feature discovery has found no GPU yet."""
+
+    subject = "Node Feature Discovery"
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def check(self, client: Client) -> Pending | None:
+        setup, wanted = GpuSetup(self._site), _wanted(self._site)
+        excused = excuses(setup.nodes, setup.spec)
+        unseen = (
+            node for node in setup.nodes if node.name not in excused and not is_surveyed(node)
+        )
+        if late := [node for node in unseen if wanted[node.name].keys() & OPT_OUT.values()]:
+            return Pending(f"it has not labelled {names_of(late)} yet")
+        return None
 
 
 def lost_layouts(site: Site) -> Iterator[Problem]:

@@ -10,15 +10,16 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import use_theirs, without_theirs
 from mlrack.site import Site
+from mlrack.tasks.common.marks import add_tolerations
 from mlrack.tasks.common.node_patches import NodePatches
-from mlrack.tasks.common.placement import add_tolerations, placed
 
 from . import nfd
 from .drivers import driver_objects, first_labels
 from .gates import STAMP, DriversCaughtUp, GpusReady
-from .labels import NodeLabels, lost_layouts
+from .labels import Discovered, NodeLabels, lost_layouts
 from .lifecycle import GpuRules
 from .nodes import NAMESPACE
+from .placement import placed
 from .preflight import gpu_problems
 from .rollout import Rollout
 from .setup import OPT_OUT, GpuSetup, env_of, is_paused, rendered_policy
@@ -40,6 +41,7 @@ def install(site: Site) -> None:
     kubernetes.wait("it serves", READY)
 
     # Before the policy, or the operator's driver and toolkit would start where they must not.
+    kubernetes.wait("the GPU nodes are found", Discovered(site))
     kubernetes.run(NodeLabels(site))
     kubernetes.run(NodePatches(site, "gpu_operator", "GPU Operator: drivers", first_labels))
     kubernetes.apply("policy", lambda: _for_these_nodes(site, resources))

@@ -13,7 +13,7 @@ from mlrack.pins import minor
 from mlrack.site import Site
 from mlrack.tasks.common.editing import embedded_yaml
 from mlrack.tasks.common.node_patches import NodePatches
-from mlrack.tasks.common.placement import placed
+from mlrack.tasks.gpu_operator.placement import placed
 
 from .flavors import ModelsKnown, empty_flavors, flavor_labels, flavor_problems
 from .lifecycle import GROUP, KueueRules

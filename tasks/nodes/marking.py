@@ -8,8 +8,8 @@ from mlrack.settings.loading import NODE_SETTINGS
 from mlrack.site import Member, Site
 from mlrack.tasks.common import marks
 from mlrack.tasks.common.node_patches import Wanted, metadata_patch
-from mlrack.tasks.common.placement import PLATFORM, keeps_off_gpus, suits_platform
 from mlrack.tasks.gpu_operator.nodes import all_nodes
+from mlrack.tasks.gpu_operator.placement import PLATFORM, keeps_off_gpus, suits_platform
 
 #: With it Kubernetes lets go of the pods on a node that is off. Else a DaemonSet's update would
 #: wait for that node, and reach no other.
@@ -25,17 +25,18 @@ def mark_patches(site: Site) -> Iterator[tuple[Obj, Obj]]:
         own: dict[str, str | None] = {}
         if node.settings:
             own[PLATFORM] = "true" if keeps_off_gpus(site) and suits_platform(node) else None
-        yield node.obj, node_patch(node.obj, marks.declared(node), own, _host_name(site, node))
+        host = host_name(site, node, drain_state(node.obj))
+        yield node.obj, _patch(node.obj, marks.declared(node), own, host)
 
 
 def unmark_patches(site: Site) -> Iterator[tuple[Obj, Obj]]:
     """A drained node stays drained."""
     for node in site.nodes:
         host = annotations(node).get(HOST) if drain_state(node) else None
-        yield node, node_patch(node, marks.Marks({}, []), {PLATFORM: None}, host)
+        yield node, _patch(node, marks.Marks({}, []), {PLATFORM: None}, host)
 
 
-def node_patch(node: Obj, wanted: marks.Marks, own_labels: Wanted, host: str | None) -> Obj:
+def _patch(node: Obj, wanted: marks.Marks, own_labels: Wanted, host: str | None) -> Obj:
     after, ours = marks.with_marks(node, wanted)
     all_labels = {**dict.fromkeys(labels(node)), **after.labels, **own_labels}
     patch = metadata_patch(node, all_labels, {marks.NOTE: ours.note, HOST: host})
@@ -53,9 +54,9 @@ def _set_of(found: list[Obj]) -> set[tuple[str, str, str]]:
     return {(taint["key"], taint.get("value", ""), taint["effect"]) for taint in found}
 
 
-def _host_name(site: Site, node: Member) -> str | None:
+def host_name(site: Site, node: Member, drain: str | None) -> str | None:
     """By it a run knows the node while its host is off, or knows that it lacks its settings."""
     if not node.machine:
         return annotations(node.obj).get(HOST)
     differs = any(getattr(node.settings, k) != getattr(site.settings, k) for k in NODE_SETTINGS)
-    return node.machine.name if differs or drain_state(node.obj) else None
+    return node.machine.name if differs or drain else None

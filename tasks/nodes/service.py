@@ -19,13 +19,13 @@ from mlrack.tasks.gpu_operator.keys import TURN
 from mlrack.tasks.gpu_operator.nodes import GpuNode, absence, all_nodes, gpu_nodes
 from mlrack.tasks.gpu_operator.work import gpu_pods
 
+from .marking import host_name
+
 
 def set_state(site: Site, node: Member, state: str | None) -> None:
     """With None it takes work again."""
     # The cordon is no longer a reboot's or a driver's to lift.
-    notes = {DRAIN: state, CORDONED: None, TURN: None}
-    if state and node.machine:
-        notes[HOST] = node.machine.name
+    notes = {DRAIN: state, HOST: host_name(site, node, state), CORDONED: None, TURN: None}
     patch = {"metadata": {"annotations": notes}, "spec": {"unschedulable": bool(state) or None}}
     site.cluster.patch(node.obj, patch)
 

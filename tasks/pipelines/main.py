@@ -9,7 +9,7 @@ from mlrack.operations import kubernetes
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
 from mlrack.tasks.common.editing import embedded_yaml
-from mlrack.tasks.common.placement import placed
+from mlrack.tasks.gpu_operator.placement import placed
 
 from . import access, data
 from .data import NAMESPACE

@@ -22,7 +22,7 @@ from mlrack.site import Site
 from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edit, Edits, patching
 from mlrack.tasks.common.mounts import pods_mounting
-from mlrack.tasks.common.placement import placed
+from mlrack.tasks.gpu_operator.placement import placed
 
 NFS_DRIVER = "nfs.csi.k8s.io"
 EFS_DRIVER = "efs.csi.aws.com"

@@ -8,7 +8,7 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
-from mlrack.tasks.common.placement import placed
+from mlrack.tasks.gpu_operator.placement import placed
 
 from .lifecycle import TrainerV1Rules
 

@@ -12,7 +12,8 @@ from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import use_theirs
 from mlrack.site import Site
-from mlrack.tasks.common.placement import add_tolerations, placed
+from mlrack.tasks.common.marks import add_tolerations
+from mlrack.tasks.gpu_operator.placement import placed
 from mlrack.tasks.volcano.main import PRIORITY_CLASS
 
 from .lifecycle import TrainerV2Rules

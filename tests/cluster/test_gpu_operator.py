@@ -17,10 +17,11 @@ from mlrack.tasks.gpu_operator.keys import (
     DEPLOY_DRIVER,
     DEPLOY_TOOLKIT,
     MIG_CONFIG,
+    NFD_PREFIX,
     NOTE,
     VENDOR_LABELS,
 )
-from mlrack.tasks.gpu_operator.labels import NodeLabels
+from mlrack.tasks.gpu_operator.labels import Discovered, NodeLabels
 from mlrack.tasks.gpu_operator.setup import env_of
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import STANDINS, converge
@@ -160,6 +161,18 @@ def test_mixed_nodes_each_keep_their_own_driver_also_while_unreachable(client):
     NodeLabels(site_of(HOSTS, client), remove=True).execute()
     left = labels(client.get("v1", "Node", "gpu-2"))
     assert "false" not in (left.get(DEPLOY_DRIVER), left.get(DEPLOY_TOOLKIT))
+
+
+def test_an_opt_out_waits_until_feature_discovery_has_seen_the_node(client, module_sandbox):
+    def verdict(facts):
+        return Discovered(site_of({"gpu-1": BARE, "gpu-2": facts}, client)).check(client)
+
+    with module_sandbox.paused():
+        found = labels(client.get("v1", "Node", "gpu-2"))
+        set_labels(client, "gpu-2", {key: None for key in found if key.startswith(NFD_PREFIX)})
+
+        assert "not labelled gpu-2" in verdict(WITH_DRIVER).reason and verdict(BARE) is None
+    eventually(lambda: verdict(WITH_DRIVER) is None)
 
 
 def test_the_toolkit_keeps_its_settings_while_a_host_is_unreachable(client):

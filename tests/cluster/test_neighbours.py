@@ -17,7 +17,7 @@ from mlrack.site import Site
 from mlrack.stack import Stack
 from mlrack.yamlfile import dump_documents, read_documents
 from tests.support.by_hand import deployment, from_mirror
-from tests.support.clusters import eventually, mlrack_writes
+from tests.support.clusters import MIRROR, eventually, mlrack_writes
 from tests.support.deploying import STANDINS, converge, deploy, mlrack, plan
 
 RBAC, CRD = "rbac.authorization.k8s.io/v1", "CustomResourceDefinition"
@@ -214,7 +214,8 @@ def create(module_sandbox):
 
 
 def rows(sandbox, name, **data):
-    site = Site(load_settings({**STANDINS, "shared_storage": NFS, **data}), sandbox.client())
+    data = {**STANDINS, "shared_storage": NFS, "mirror": MIRROR, **data}
+    site = Site(load_settings(data), sandbox.client())
     stack = Stack(site, [task for task in catalog.tasks() if task.name == name])
     found = _component_problems(stack, [name])
     return sorted(("warning" if row.warning else "error", str(row)) for row in found)
@@ -224,7 +225,7 @@ rows_at_first = cache(rows)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_other_software_is_named_and_nothing_else_is(module_sandbox, create, case):
+def test_other_software_is_named_and_nothing_else_is(module_sandbox, create, upstream, case):
     name, objects, expected = CASES[case]
     usual = rows_at_first(module_sandbox, name, adopt=True)
     create(*objects)

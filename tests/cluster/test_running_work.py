@@ -6,6 +6,7 @@ from mlrack.kube.objects import dig, labels, named
 from tests.support.clusters import mlrack_writes
 from tests.support.deploying import converge, mlrack, plan
 from tests.support.lab import KUEUE, LAB, admitted_job, end, is_running, running_pod
+from tests.support.nodes import drivers
 from tests.support.states import work
 from tests.support.users import can_train, team
 
@@ -21,7 +22,7 @@ CHANGES = {
         {"LocalQueue/ml-jobs/gpu-queue", "ClusterQueue/everyone"},
     ),
     "flavors": ([{"name": "renamed"}], {"ClusterQueue/everyone", "ResourceFlavor/cards"}),
-    "gpu_driver_version": (DRIVER, {"ClusterPolicy/cluster-policy"}),
+    "gpu_driver_version": (DRIVER, {"the GPU driver of gpu-1"}),
     "gpu_sharing": ([], {"Node/gpu-1"}),
     "shared_storage": (None, {"Shared storage"}),
 }
@@ -62,7 +63,7 @@ def stands(client):
         "trainer": "training-operator" in deployments,
         "local queue": dig(local, "spec", "clusterQueue"),
         "cluster queue": bool(client.get(KUEUE, "ClusterQueue", "everyone")),
-        "driver": policy["spec"]["driver"]["version"],
+        "driver": drivers(client)["gpu-1"],
         "layout": entries.get(shares),
         "storage": bool(client.get("storage.k8s.io/v1", "CSIDriver", "nfs.csi.k8s.io")),
     }
@@ -75,7 +76,6 @@ def test_the_plan_shows_it_as_held_and_names_the_job(lab, job, setting):
     assert held(changes) == expected
     assert all("/ml-jobs/train" in each["note"] for each in changes if each["action"] == "held")
     assert not expected & {each["subject"] for each in changes if each["action"] == "delete"}
-    assert "the GPU driver" not in {each["subject"] for each in changes}
 
 
 def test_disrupt_jobs_holds_nothing(lab, job):
@@ -94,6 +94,7 @@ def test_the_job_keeps_what_it_stands_on_and_the_rest_goes_ahead(lab, client, jo
     assert "Held back for running work" in done.stderr and "PyTorchJob/ml-jobs/train" in done.stderr
     assert can_train(client, "robots@example.com", "robots")
     assert SHARES not in labels(client.get("v1", "Node", "gpu-2"))
+    assert drivers(client)["gpu-2"] == DRIVER
     assert client.get(KUEUE, "LocalQueue", "urgent", "ml-jobs")["spec"]["clusterQueue"] == "renamed"
     writes = mlrack_writes(lab)
     assert "Converged" not in converge(lab, **EDITS, teams=teams).stderr

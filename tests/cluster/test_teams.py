@@ -176,12 +176,12 @@ def test_the_last_team_to_go_loses_its_access_too(lab, client):
 def test_a_first_install_checks_the_promises_once_the_gpus_show(sandbox):
     off = ("volcano", "trainer_v1", "trainer_v2", "pipelines", "local_path")
     sandbox.data = {**STANDINS, **{f"{name}_enabled": False for name in off}}
-    # With time-slicing, the hosts' facts do not tell how many there will be.
-    sandbox.data["gpu_sharing"] = [{"time_slicing": 2}]
-    done = deploy(sandbox, teams=[team("vision", gpu=17)])
+    # Only the cards' memory, which no host tells, says that four of these fit and not seven.
+    sandbox.data["gpu_sharing"] = [{"mig": "all-1g.20gb"}]
+    done = deploy(sandbox, teams=[team("vision", gpu=33)])
     assert done.returncode != 0
-    assert "promised 17 GPUs of the flavor 'gpu', but the nodes have 16" in done.output
-    assert sum(gpus for _, gpus, _ in gpu_quotas(sandbox.client()).values()) <= 16
+    assert "promised 33 GPUs of the flavor 'gpu', but the nodes have 32" in done.output
+    assert sum(gpus for _, gpus, _ in gpu_quotas(sandbox.client()).values()) <= 32
 
 
 def requests_to_add(sandbox, count):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mlrack.facts import Containerd, Gpu, HostFacts
 from mlrack.kube.objects import select
+from mlrack.lifecycle.upgrade import precautions
 from mlrack.run.order import all_steps
 from mlrack.run.pruning import Prune, SaveNotes
 from mlrack.sandbox import standin_settings
@@ -70,7 +71,7 @@ def converge_here(site, *, check=False):
     stack = Stack(site, [install])
     due = []
     last = [Prune(stack), *([GpuCheck(site)] if check else []), SaveNotes(site)]
-    for step in all_steps(stack) + last:
+    for step in [*precautions(stack), *all_steps(stack), *last]:
         site.cluster.expire()
         if step.plan():
             due.append(step.name)

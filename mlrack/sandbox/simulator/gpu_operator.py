@@ -52,7 +52,7 @@ def step(world: World) -> None:
     nodes = [node for node in world.all("Node") if GPUS in annotations(node)]
     for node in nodes:
         if policy is None:
-            _set_node(world, node, {}, {}, available=False)
+            _set_node(world, node, _features(node) if operator else {}, {}, available=False)
         elif operator or _OURS in annotations(node):
             _discover(world, policy, node, operands.get(name_of(node), {}))
     if policy and operator and _has_noticed(world, policy, operator):
@@ -79,15 +79,20 @@ def _collect_garbage(world: World) -> None:
             world.delete(obj)
 
 
-def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) -> None:
-    current = labels(node)
-    wanted = {
+def _features(node: Obj) -> dict[str, str]:
+    """Node Feature Discovery needs no policy."""
+    return {
         f"{_NFD}system-os_release.ID": "ubuntu",
         f"{_NFD}system-os_release.VERSION_ID": "24.04",
         f"{_NFD}kernel-version.full": dig(node, "status", "nodeInfo", "kernelVersion"),
+        **({f"{_NFD}pci-10de.present": "true"} if int(annotations(node)[GPUS]) else {}),
     }
+
+
+def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) -> None:
+    current, wanted = labels(node), _features(node)
     if int(annotations(node)[GPUS]):
-        wanted.update({f"{_NFD}pci-10de.present": "true", "nvidia.com/gpu.present": "true"})
+        wanted["nvidia.com/gpu.present"] = "true"
         if _PLUGIN in operands:  # Feature discovery does not wait for the validator's test.
             wanted["nvidia.com/gpu.family"] = family_of(annotations(node)[PRODUCT])
         defaults = {_DEPLOY + label: "true" for _, label in _OPERANDS.values()}

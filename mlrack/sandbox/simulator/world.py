@@ -149,7 +149,7 @@ def is_serving(pod: Obj) -> bool:
 
 def by_prefix(choices: Mapping[str, Value], pod: Obj) -> Value | None:
     """The choice under the longest key that the pod's name, or its image, starts with."""
-    names = (name_of(pod), pod["spec"]["containers"][0]["image"])
+    names = [name_of(pod), *(each["image"] for each in dig(pod, "spec", "containers", default=[]))]
     matches = [prefix for prefix in choices if any(name.startswith(prefix) for name in names)]
     return choices[max(matches, key=len)] if matches else None
 

@@ -1,15 +1,15 @@
 """Where the platform's own pods run: off the GPU nodes, where other nodes take them."""
 
-from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from mlrack.kube.names import COMPONENT, WORKLOADS
 from mlrack.kube.nodes import barring
-from mlrack.kube.objects import Obj, dig, ensure, labels
+from mlrack.kube.objects import Obj, Ref, dig, ensure, labels, namespace_of
 from mlrack.site import Member, Site
-from mlrack.tasks.gpu_operator.nodes import GpuNode, all_nodes, has_gpu, is_surveyed
+from mlrack.stack.stranded import claim_of, volumes_on
+from mlrack.tasks.common.marks import coming, tolerations_for
 
-from .marks import coming, tolerations_for
+from .nodes import GpuNode, all_nodes, has_gpu, is_surveyed
 
 #: Our label on the nodes that the platform's pods prefer.
 PLATFORM = "mlrack/platform"
@@ -25,21 +25,30 @@ _decided: WeakKeyDictionary[Site, bool] = WeakKeyDictionary()
 
 def placed(site: Site, objects: list[Obj]) -> list[Obj]:
     """Gives their workloads that preference, and the tolerations that they need."""
-    nodes = site.members()
-    all_tainted = not any(map(_is_open, nodes))
     for obj in (obj for obj in objects if obj["kind"] in (*WORKLOADS, "Job")):
         spec = obj["spec"]["template"]["spec"]
-        if all_tainted or obj["kind"] == "DaemonSet":
-            add_tolerations(nodes, spec)
+        if tolerations := _tolerations(site, obj):
+            spec["tolerations"] = tolerations
         if obj["kind"] in ("Deployment", "StatefulSet") and keeps_off_gpus(site):
             affinity = ensure(spec, "affinity", "nodeAffinity")
             affinity[_PREFERRED] = [*(affinity.get(_PREFERRED) or []), _PREFERENCE]
     return objects
 
 
-def add_tolerations(nodes: Iterable[Member], spec: Obj) -> None:
-    if tolerations := tolerations_for(nodes, spec.get("tolerations") or []):
-        spec["tolerations"] = tolerations
+def _tolerations(site: Site, workload: Obj) -> list[Obj]:
+    """A controller tolerates a taint only where it must, or does so already."""
+    nodes, spec = site.live.once(("members",), site.members), workload["spec"]["template"]["spec"]
+    present = spec.get("tolerations") or []
+    everywhere = tolerations_for(nodes, present)
+    if everywhere == present or workload["kind"] == "DaemonSet" or not any(map(_is_open, nodes)):
+        return everywhere
+    names = [dig(each, "persistentVolumeClaim", "claimName") for each in spec.get("volumes") or []]
+    claims = {Ref("", "PersistentVolumeClaim", namespace_of(workload), name) for name in names}
+    homes = (n for n in nodes if n.obj and claims & set(map(claim_of, volumes_on(site, n.obj))))
+    live = {Ref.of(o): o for o in site.live.list("apps/v1", "Deployment")}.get(Ref.of(workload))
+    had = dig(live, "spec", "template", "spec", "tolerations", default=[])
+    needed = tolerations_for(homes if any(names) else (), present)
+    return [each for each in everywhere if each in needed or each in had]
 
 
 def keeps_off_gpus(site: Site) -> bool:
