@@ -21,11 +21,12 @@ def command(inventory: str, data: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"format": FORMAT, "runs": runs}, indent=2))
         return
-    width = max((len(each["who"]) for each in runs), default=0)
+    widths = {key: max((len(each[key]) for each in runs), default=0) for key in ("who", "command")}
     for each in runs:
         changes = ", ".join(f"{name} {count}" for name, count in each["changes"].items())
         outcome = _OUTCOMES[each["success"]] + (f"; changes: {changes}" if changes else "")
-        click.echo(f"{each['started']}  {each['who']:<{width}}  {each['command']:<9}  {outcome}")
+        padded = (each[key].ljust(width) for key, width in widths.items())
+        click.echo("  ".join((each["started"], *padded, outcome)))
         if each["error"]:
             click.echo(f"    {each['error']}")
     if not runs:

@@ -12,7 +12,7 @@ from mlrack.site import Site
 from mlrack.tasks.common.marks import tolerations_for
 from mlrack.tasks.common.node_patches import relabelling
 
-from .keys import DRIVER_VERSION, STAMP_ANNOTATION
+from .keys import DRIVER_OWNER, DRIVER_VERSION, STAMP_ANNOTATION
 from .nodes import NAMESPACE, all_nodes, names_of
 from .operands import DRIVER, operand
 from .setup import OUR_DRIVERS, GpuSetup, live_policy
@@ -69,6 +69,11 @@ def _common_spec(site: Site, setup: GpuSetup) -> Obj:
     return {"driverType": "gpu", **spec}
 
 
+def driver_labels(version: str | None) -> dict[str, str | None]:
+    """The owner is the operator's to set, but it overlooks a new label on a node that has none."""
+    return {DRIVER_VERSION: version, DRIVER_OWNER: version and OUR_DRIVERS + version}
+
+
 def first_labels(site: Site) -> Iterator[tuple[Obj, Obj]]:
     """For the nodes that have no driver yet. One that has gets its label at its turn."""
     if not (setup := GpuSetup(site)).per_group:
@@ -77,9 +82,9 @@ def first_labels(site: Site) -> Iterator[tuple[Obj, Obj]]:
     running = {pod["spec"].get("nodeName") for pod in pods}
     for node in (node for node in setup.nodes if node.settings):
         if not setup.installs_driver_on(node):
-            yield relabelling(node.obj, {DRIVER_VERSION: None})
+            yield relabelling(node.obj, driver_labels(None))
         elif node.name not in running and DRIVER_VERSION not in node.labels:
-            yield relabelling(node.obj, {DRIVER_VERSION: setup.version_for(node)})
+            yield relabelling(node.obj, driver_labels(setup.version_for(node)))
 
 
 def check_groups(site: Site, setup: GpuSetup) -> Iterator[Problem]:

@@ -10,6 +10,7 @@ MIG_CONFIG = "nvidia.com/mig.config"
 MIG_STATE = "nvidia.com/mig.config.state"
 MIG_CAPABLE = "nvidia.com/mig.capable"
 MIG_OFF = "all-disabled"
+DRIVER_OWNER = "nvidia.com/gpu-operator.driver.owner"
 LOADED_DRIVER = "nvidia.com/cuda.driver-version.full"
 
 #: Annotation on a Node: which of its labels are ours, and which inventory groups they rest on.

@@ -13,8 +13,8 @@ from mlrack.run import guard
 from mlrack.site import Site
 from mlrack.tasks.common.node_patches import NodePatches, metadata_patch, relabelling
 
+from .drivers import driver_labels
 from .keys import (
-    DRIVER_VERSION,
     MIG_CAPABLE,
     MIG_CONFIG,
     MIG_OFF,
@@ -83,7 +83,7 @@ def _patches(site: Site) -> Iterator[tuple[Obj, Obj]]:
 def _removals(site: Site) -> Iterator[tuple[Obj, Obj]]:
     for node in all_nodes(site):
         yield node.obj, _patch(node, {}, [], set())
-        yield relabelling(node.obj, {DRIVER_VERSION: None})
+        yield relabelling(node.obj, driver_labels(None))
         yield node.obj, end_of_turn(node.obj) if TURN in annotations(node.obj) else {}
 
 

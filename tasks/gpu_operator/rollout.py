@@ -18,8 +18,9 @@ from mlrack.site import Site
 
 from .check import GpuCheck
 from .driver_pods import DriverPods
+from .drivers import driver_labels
 from .gates import NodeServes
-from .keys import DRIVER_VERSION, TURN
+from .keys import TURN
 from .nodes import GpuNode, absence
 from .setup import GpuSetup, is_paused, live_policy
 from .upgrades import upgrade_step
@@ -132,7 +133,7 @@ class Rollout(Step):
         site.waiter.wait([Evicted(node.name, pods_on(site, [node]))])
         try:
             if setup.per_group and setup.installs_driver_on(node):
-                client.patch(node.obj, {"metadata": {"labels": {DRIVER_VERSION: version}}})
+                client.patch(node.obj, {"metadata": {"labels": driver_labels(version)}})
             for pod in DriverPods(site, setup).outdated(node):
                 client.delete(pod)
             site.waiter.wait([NodeServes(site, node.name)])

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import dig, name_of
+from mlrack.kube.objects import dig, labels, name_of
+from mlrack.tasks.gpu_operator.keys import DRIVER_OWNER
 from mlrack.tasks.gpu_operator.setup import POLICY_API
 from tests.support.clusters import eventually
 from tests.support.gpu_sites import BARE, converge_here, problems_of, site_of
@@ -142,6 +143,8 @@ def test_a_second_version_switches_in_place_and_spares_the_busy_node(client):
 
     assert versions(client) == [OLD, OLD, NEW]
     assert is_running(client, job) and is_running(client, before)
+    owners = [labels(client.get("v1", "Node", name)).get(DRIVER_OWNER) for name in HOSTS]
+    assert owners == [None, f"mlrack-{OLD}", f"mlrack-{NEW}"]
     client.delete(job, gracePeriodSeconds=0)
 
     roll(client, OLD)
