@@ -7,6 +7,7 @@ from mlrack.tasks import (
     kueue,
     local_path,
     logins,
+    monitoring,
     nodes,
     pipelines,
     shared_storage,
@@ -37,6 +38,7 @@ with together():  # Their images are pulled at the same time.
     logins.install()
     shared_storage.install()
     pipelines.install()
+    monitoring.install()
 
 prune()  # What is no longer wanted, but never data.
 gpu_operator.check_gpus()

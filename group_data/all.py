@@ -35,6 +35,13 @@ stack_release = "2026.08"
 #      "quota": {"cpu": 5, "memory": "10Gi", "gpu": 1, "claims": 5, "storage": "40Gi"}},
 # ]
 
+# A class list, and the terms for the teams that only it names.
+# roster = "roster.csv"
+# roster_defaults = {"quota": {"gpu": 1}, "borrow_gpus": 2, "max_run_time": "12h"}
+
+# Prometheus, Grafana and alerts, and the data for `mlrack usage`: see docs/monitoring.md.
+# monitoring_enabled = True
+
 # A claim that all nodes can mount: see docs/storage.md.
 # shared_storage = {"kind": "nfs", "server": "nas.example.com", "path": "/srv/ml"}
 

@@ -1,12 +1,13 @@
 # Trainer v2: one GPU, through the queue. It is Suspended until Kueue admits it.
-#   kubectl -n ml-jobs logs -l jobset.sigs.k8s.io/jobset-name=fit-a-line
+# It goes into your team's namespace. Without a team, give kubectl `-n ml-jobs`.
+#   kubectl logs -l jobset.sigs.k8s.io/jobset-name=fit-a-line
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
   name: fit-a-line
-  namespace: ml-jobs
   labels:
     kueue.x-k8s.io/queue-name: gpu-queue
+    kueue.x-k8s.io/max-exec-time-seconds: "3600"
 spec:
   runtimeRef:
     name: torch-distributed

@@ -2,17 +2,20 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
-from mlrack.cli.options import inventory_options, json_option
+from mlrack.cli.options import json_option, optional_inventory_options
+from mlrack.cli.sites import callers_site, own_namespace
+from mlrack.deploy import catalog
 from mlrack.deploy.session import open_run
 from mlrack.doctor.archive import check_target, write_archive
 from mlrack.doctor.job_file import examine_file, read_objects
 from mlrack.doctor.one_job import examine_job
 from mlrack.doctor.report import Report, examine, paragraph
-from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.doctor.snapshot import KINDS, ClusterSnapshot
 from mlrack.errors import MlrackError
 from mlrack.kube.masking import MASK, mask_object
 
@@ -20,14 +23,14 @@ _UNCHECKED_SHOWN = 5
 
 
 @click.command("doctor")
-@inventory_options
+@optional_inventory_options
 @click.option("--job", metavar="[KIND/]NAME", help="Say why this job is not running.")
 @click.option("-f", "--file", metavar="FILE", help="Check a job's file, without submitting it.")
 @click.option("-n", "--namespace", metavar="NAME", help="The namespace of that job or file.")
 @click.option("--archive", metavar="FILE", help="Also write a support archive (.tar.gz).")
 @json_option
 def command(
-    inventory: str,
+    inventory: str | None,
     data: tuple[str, ...],
     job: str | None,
     file: str | None,
@@ -37,23 +40,27 @@ def command(
 ) -> None:
     """Say why something does not work, and change nothing.
 
+    With no inventory, --job and --file use the kubeconfig that kubectl would: a member's will do.
+
     Exits with 0 when healthy, 2 when it finds a fault, and 1 on an error.
     """
     if job is not None and file is not None:
         raise click.UsageError("Give --job or --file, not both.")
-    if namespace is not None and job is None and file is None:
+    is_whole = job is None and file is None
+    if namespace is not None and is_whole:
         raise click.UsageError("--namespace goes with --job or --file.")
+    if inventory is None and (is_whole or archive):
+        raise click.UsageError("Give an INVENTORY. Only --job and --file need none.")
     try:
         target = None if archive is None else Path(archive).expanduser()
         if target:
             check_target(target)
         objects = None if file is None else read_objects(file)
-        with open_run(inventory, data, connect_hosts=not objects) as run:
-            home = namespace or run.settings.queue_namespace
-            options = [part for item in data for part in ("--data", _shown(item))]
-            asked = None if job is None and file is None else home
-            snapshot = ClusterSnapshot.of(run, arguments=[inventory, *options], namespace=asked)
-            snapshot.host_errors = {problem.subject: problem.cause for problem in run.problems}
+        with ExitStack() as stack:
+            snapshot = _snapshot(stack, inventory, data, with_hosts=not objects)
+            usual = own_namespace(snapshot.settings) if not (namespace or is_whole) else ""
+            home = namespace or usual or snapshot.settings.queue_namespace
+            snapshot.namespace = None if is_whole else home
             if objects:
                 snapshot.machines = []
                 report = examine_file(snapshot, objects, home)
@@ -69,8 +76,28 @@ def command(
     if as_json:
         click.echo(json.dumps(report.document(), indent=2))
     else:
-        _show(report, "Healthy: no finding." if job is None and file is None else "No finding.")
+        _show(report, "Healthy: no finding." if is_whole else "No finding.")
+        if job and report.findings and not snapshot.sees_platform:
+            click.echo("The platform itself was not looked at. Its administrator can do that.")
     sys.exit(report.exit_status)
+
+
+def _snapshot(
+    stack: ExitStack, inventory: str | None, data: tuple[str, ...], *, with_hosts: bool
+) -> ClusterSnapshot:
+    if inventory is None:
+        site = callers_site(data)
+        installed = (
+            each
+            for each in catalog.tasks()
+            if each.location and any(site.live.serves(*KINDS[k]) for k in each.location.kinds)
+        )
+        return ClusterSnapshot(site.cluster, site.settings, components=installed, arguments=())
+    run = stack.enter_context(open_run(inventory, data, connect_hosts=with_hosts))
+    options = [part for item in data for part in ("--data", _shown(item))]
+    snapshot = ClusterSnapshot.of(run, arguments=[inventory, *options])
+    snapshot.host_errors = {problem.subject: problem.cause for problem in run.problems}
+    return snapshot
 
 
 def _shown(option: str) -> str:

@@ -14,9 +14,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def inventory_options(function: F) -> F:
     """Adds `inventory: str` and `data: tuple[str, ...]`, as `open_run` takes them."""
+    return click.argument("inventory")(data_option(function))
+
+
+def optional_inventory_options(function: F) -> F:
+    return click.argument("inventory", required=False)(data_option(function))
+
+
+def data_option(function: F) -> F:
     described = "Set a setting for this run. May be given several times."
-    function = click.option("--data", multiple=True, metavar="KEY=VALUE", help=described)(function)
-    return click.argument("inventory")(function)
+    return click.option("--data", multiple=True, metavar="KEY=VALUE", help=described)(function)
+
+
+def checked_by(read: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """An option's callback, from a function that raises ValueError."""
+
+    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else read(text)
+        except ValueError as error:
+            raise click.BadParameter(f"{error}.") from None
+
+    return callback
 
 
 def json_option(function: F) -> F:

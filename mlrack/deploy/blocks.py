@@ -103,6 +103,8 @@ def prune() -> None:
 
 def _prune(run: Run) -> list[Step]:
     run.pruned = True
+    if run.settings.monitoring_enabled and "monitoring" not in run.listed:
+        run.site.warn("`monitoring_enabled` needs the line `monitoring.install()` in deploy.py.")
     conclude(run, slips.dropped_components(run.stack))
     return [Prune(run.stack)]
 

@@ -62,7 +62,7 @@ def open_run(
         if Path("config.py").is_file():
             exec_file(str(Path("config.py").absolute()))
         config.lock_current_state()
-        hosts = make_inventory(inventory, cwd=state.cwd, override_data=_overrides(data))
+        hosts = make_inventory(inventory, cwd=state.cwd, override_data=overrides(data))
         if not len(hosts):
             raise MlrackError(f"{inventory} lists no host.", "Name an inventory file or folder.")
         ctx_inventory.set(hosts)
@@ -137,7 +137,7 @@ def _set_up_output() -> None:
         setup_logging(logging.WARNING)
 
 
-def _overrides(data: Iterable[str]) -> dict[str, Any]:
+def overrides(data: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for item in data:
         key, equals, value = item.partition("=")

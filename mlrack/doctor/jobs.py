@@ -16,6 +16,7 @@ JOB_KINDS = {
     "TrainJob": "trainer_v2",
     "PyTorchJob": "trainer_v1",
     "TFJob": "trainer_v1",
+    **dict.fromkeys(("JAXJob", "MPIJob", "PaddleJob", "XGBoostJob"), "trainer_v1"),
     "JobSet": "trainer_v2",
     "VolcanoJob": "volcano",
     "Job": "",
@@ -63,7 +64,7 @@ class Job:
     def owned(self, kind: str) -> list[Obj]:
         """Raises where the kind cannot be read, so that no rule takes that for absence."""
         self.cluster.all(kind)
-        return [member for member in self.family[1:] if member["kind"] == kind]
+        return [member for member in self.family[kind != "Pod" :] if member["kind"] == kind]
 
 
 def kind_of(obj: Obj) -> str:
@@ -95,7 +96,9 @@ def runtime_of(cluster: ClusterSnapshot, train_job: Obj) -> tuple[str, Obj | Non
     ref = dig(train_job, "spec", "runtimeRef", default={})
     kind = "TrainingRuntime" if ref.get("kind") == "TrainingRuntime" else "ClusterTrainingRuntime"
     namespace, name = namespace_of(train_job) if kind == "TrainingRuntime" else "", ref.get("name")
-    return str(Ref("", kind, namespace, str(name))), cluster.find(kind, str(name), namespace)
+    wanted = str(Ref("", kind, namespace, str(name)))
+    in_file = next((obj for obj in cluster.documents if subject(obj) == wanted), None)
+    return wanted, in_file or cluster.find(kind, str(name), namespace)
 
 
 def _children(cluster: ClusterSnapshot) -> dict[str, list[Obj]]:

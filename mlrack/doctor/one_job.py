@@ -9,10 +9,10 @@ from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.errors import MlrackError
 from mlrack.kube.jobs import is_finished, is_suspended
 from mlrack.kube.objects import dig, name_of, namespace_of, owners
-from mlrack.kube.pods import pod_trouble
+from mlrack.kube.pods import has_ended, pod_trouble
 from mlrack.settings.types import suggest
 
-_KINDS = {kind.lower(): kind for kind in JOB_KINDS} | {"vcjob": "VolcanoJob"}
+_KINDS = {kind.lower(): kind for kind in JOB_KINDS} | {"vcjob": "VolcanoJob", "pod": "Pod"}
 
 
 def examine_job(cluster: ClusterSnapshot, name: str, namespace: str | None) -> Report:
@@ -40,10 +40,12 @@ def examine_job(cluster: ClusterSnapshot, name: str, namespace: str | None) -> R
 
 def _state(job: Job) -> tuple[str, bool]:
     """In words, and whether that is all that one could wish."""
-    if is_finished(job.obj):
+    if is_finished(job.obj) or has_ended(job.obj):
         return "It has finished.", True
     if is_suspended(job.obj):
         return "It is suspended, which is normal until Kueue has admitted and started it.", False
+    if dig(job.obj, "spec", "schedulingGates"):
+        return "It waits behind a scheduling gate, which is normal until Kueue admits it.", False
     phases = [dig(pod, "status", "phase") for pod in job.owned("Pod")]
     running = phases.count("Running")
     if running and "Pending" not in phases:
@@ -56,13 +58,14 @@ def _find(cluster: ClusterSnapshot, text: str, namespace: str | None) -> Job:
     kind = _KINDS.get(word.lower().removesuffix("s"))
     if word and not kind:
         raise MlrackError(f"{word!r} is not a kind of job.", f"Use one of {', '.join(_KINDS)}.")
-    kinds = [kind] if kind else list(JOB_KINDS)
+    kinds = [kind] if kind else [*JOB_KINDS, "Pod"]
     listed = ((each, obj) for each in kinds for obj in cluster.readable(each))
     known = [(each, obj) for each, obj in listed if namespace in (None, namespace_of(obj))]
     named = [(each, obj) for each, obj in known if name_of(obj) == name]
     # A TrainJob's JobSet has the same name.
     uids = {obj["metadata"]["uid"] for _, obj in named}
     named = [(each, obj) for each, obj in named if not any(o["uid"] in uids for o in owners(obj))]
+    named = [(each, obj) for each, obj in named if each != "Pod"] or named
     if len(named) > 1:
         choices = (f"{each.lower()}/{name} -n {namespace_of(obj)}" for each, obj in named)
         raise MlrackError(f"Several jobs are named {name}.", f"Say which: {', '.join(choices)}.")

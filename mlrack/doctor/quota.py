@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from decimal import Decimal
 
-from mlrack.kube.amounts import Amounts, quotas, requests, total
+from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.kube.amounts import Amounts, flavors, quotas, requests, total
 from mlrack.kube.objects import Obj, dig
-from mlrack.kube.quantity import format_quantity
+from mlrack.kube.quantity import format_quantity, parse_quantity
 
 
 def demand(pod_sets: Iterable[tuple[int, Obj]]) -> Amounts:
@@ -18,17 +19,38 @@ def nominal(cluster_queue: Obj) -> Amounts:
 
 
 def can_borrow(cluster_queue: Obj) -> bool:
-    return bool(dig(cluster_queue, "spec", "cohortName") or dig(cluster_queue, "spec", "cohort"))
+    return bool(_cohort(cluster_queue))
 
 
-def excess(asked: Amounts, most: Amounts) -> list[str]:
+def ceilings(cluster: ClusterSnapshot, queue: Obj) -> dict[str, Amounts]:
+    """By flavor: its own quota, and all that it could borrow."""
+    cohort = _cohort(queue)
+    lenders = [q for q in cluster.all("ClusterQueue") if cohort and _cohort(q) == cohort] or [queue]
+    pools = list(map(quotas, lenders))
+
+    def most(flavor: str, resource: Obj) -> Decimal:
+        pooled = sum((pool.get((flavor, resource["name"]), Decimal()) for pool in pools), Decimal())
+        limit = parse_quantity(resource.get("borrowingLimit", str(pooled)))
+        return min(pooled, parse_quantity(resource["nominalQuota"]) + limit)
+
+    return {
+        flavor["name"]: {each["name"]: most(flavor["name"], each) for each in flavor["resources"]}
+        for flavor in flavors(queue)
+    }
+
+
+def excess(asked: Amounts, most: Amounts, holder: str = "the queue") -> list[str]:
     """A line for each resource of which more is asked than `most` has, where it names one."""
     return [
-        f"it asks for {_shown(name, amount)} of {name}; the queue has {_shown(name, most[name])}"
+        f"it asks for {_shown(name, amount)} of {name}; {holder} has {_shown(name, most[name])}"
         for name, amount in asked.items()
         if amount > most.get(name, amount)
     ]
 
 
+def _cohort(queue: Obj) -> str:
+    return str(dig(queue, "spec", "cohortName") or dig(queue, "spec", "cohort") or "")
+
+
 def _shown(name: str, amount: Decimal) -> str:
-    return format_quantity(amount, binary=name == "memory")
+    return format_quantity(amount, binary=name.endswith(("memory", "storage")))

@@ -45,10 +45,10 @@ def examine(cluster: ClusterSnapshot) -> Report:
 
 def run_rules(cluster: ClusterSnapshot, rules: Iterable[Rule] | None = None) -> list[Finding]:
     """Every symptom, consequences included. A rule that fails hides no other."""
-    from mlrack.doctor.rules import RULES
+    from mlrack.doctor.rules import MEMBER_RULES, RULES
 
     found = []
-    for rule in RULES if rules is None else rules:
+    for rule in rules or (RULES if cluster.sees_platform else MEMBER_RULES):
         if rule.component and not cluster.enabled(rule.component):
             continue
         try:

@@ -18,6 +18,7 @@ from mlrack.kube.nodes import drain_state
 from mlrack.kube.objects import Obj, Ref, dig, name_of
 from mlrack.kube.pods import last_seen, log_tail, with_secrets
 from mlrack.kube.record import Record, read_record
+from mlrack.kube.rights import sees_all_namespaces
 from mlrack.kube.transport import ApiError
 from mlrack.run import Run
 from mlrack.settings import Settings
@@ -39,8 +40,8 @@ _GROUPS = {
     "scheduling.k8s.io": "PriorityClass",
     "storage.k8s.io": "StorageClass",
     "nvidia.com": "ClusterPolicy",
-    "kueue.x-k8s.io": "ClusterQueue LocalQueue ResourceFlavor Workload",
-    "kubeflow.org": "Profile PyTorchJob TFJob",
+    "kueue.x-k8s.io": "ClusterQueue LocalQueue ResourceFlavor Workload WorkloadPriorityClass",
+    "kubeflow.org": "JAXJob MPIJob PaddleJob Profile PyTorchJob TFJob XGBoostJob",
     "trainer.kubeflow.org": "ClusterTrainingRuntime TrainingRuntime TrainJob",
     "jobset.x-k8s.io": "JobSet",
     "scheduling.volcano.sh": "PodGroup Queue",
@@ -66,7 +67,7 @@ class ClusterSnapshot:
         deploying: bool = False,
         components: Iterable[Component] | None = None,
     ) -> None:
-        """`arguments` name the site in commands. `namespace` is read where not all may be."""
+        """`arguments` name the site, if any. `namespace` is read where not all may be."""
         self.client, self.settings, self.machines = client, settings, list(machines)
         self.deploying = deploying
         #: Those to look at: the ones that deploy.py lists.
@@ -80,7 +81,7 @@ class ClusterSnapshot:
         self.host_errors: dict[str, str] = {}
         self.unchecked: list[str] = []
         self.now = datetime.now(UTC)
-        self._arguments, self._namespace = list(arguments), namespace
+        self._arguments, self.namespace = list(arguments), namespace
         self._answers: dict[Any, Any] = {}
         self._read = cache(client.read)
         self._logs: dict[str, str | None] = {}
@@ -90,6 +91,16 @@ class ClusterSnapshot:
     def of(cls, run: Run, **options: Any) -> "ClusterSnapshot":
         listed = (component for component in run.components() if component.name in run.listed)
         return cls(run.site.cluster, run.settings, run.site.machines, components=listed, **options)
+
+    @cached_property
+    def is_confined(self) -> bool:
+        """Whether the caller sees only its own namespace, as a team's member does."""
+        return bool(self.namespace) and not sees_all_namespaces(self.client)
+
+    @property
+    def sees_platform(self) -> bool:
+        """Or else the platform's rules would take what they do not know of for missing."""
+        return bool(self._arguments) and not self.is_confined
 
     def enabled(self, component: str) -> bool:
         chosen = not self.settings.only or component in self.settings.only
@@ -133,7 +144,8 @@ class ClusterSnapshot:
         try:
             return self.all(kind)
         except ApiError as error:
-            if not error.webhook_down:  # That has a rule of its own.
+            # A webhook has a rule of its own, and a member is not meant to see everything.
+            if not error.webhook_down and not (self.is_confined and kind == "Namespace"):
                 self.could_not_check(error.cause)
             return []
 
@@ -182,7 +194,7 @@ class ClusterSnapshot:
             arguments = (*where, arguments[0], f"{target}/{name}", *arguments[1:])
         file, context = self.settings.kubeconfig, self.settings.kube_context
         options = ["--context", context] if context else []
-        if file and file != os.environ.get("KUBECONFIG"):
+        if file and file != (os.environ.get("KUBECONFIG") or "~/.kube/config"):
             if os.pathsep in file:  # The flag takes one file only.
                 return shlex.join(["env", f"KUBECONFIG={file}", "kubectl", *arguments, *options])
             options += ["--kubeconfig", str(Path(file).expanduser())]
@@ -196,7 +208,8 @@ class ClusterSnapshot:
         return shlex.join(["ssh", next(names, node), shlex.join(command)])
 
     def deploy(self) -> str:
-        return shlex.join(["pyinfra", self._arguments[0], "deploy.py", *self._arguments[1:]])
+        inventory, *options = self._arguments or ["INVENTORY"]
+        return shlex.join(["pyinfra", inventory, "deploy.py", *options])
 
     def _list(self, kind: str) -> list[Obj]:
         fields = _FIELDS.get(kind, "")
@@ -206,10 +219,11 @@ class ClusterSnapshot:
         try:
             return listing()
         except ApiError as error:
-            if error.status != 403 or not self._namespace:
+            if error.status != 403 or not self.namespace:
                 raise
-            self.could_not_check(error.cause)
-            return listing(self._namespace)
+            if not self.is_confined:
+                self.could_not_check(error.cause)
+            return listing(self.namespace)
 
     @cached_property
     def _drained(self) -> set[str]:

@@ -13,7 +13,7 @@ from mlrack.kube.objects import Obj, dig, ensure, name_of
 from mlrack.yamlfile import dump_documents, parse_documents
 
 _IMAGE_KEY = re.compile(r"image$|^RELATED_IMAGE_", re.IGNORECASE)
-_IMAGE_FLAG = re.compile(r"--?[\w.-]*image", re.IGNORECASE)
+_IMAGE_FLAG = re.compile(r"--?[\w.-]*(image|prometheus-config-reloader)", re.IGNORECASE)
 _NAMES_AN_IMAGE = re.compile(r"""image["']?\s*:""", re.IGNORECASE)
 _CONTAINER_LISTS = ("containers", "initContainers", "ephemeralContainers")
 _ARGO_CONFIG = "workflow-controller-configmap"

@@ -22,6 +22,7 @@ class Context(NamedTuple):
     user_name: str = ""
     #: The file that has the user.
     user_file: Path = Path()
+    namespace: str = ""
 
 
 class _Loader(yaml.SafeLoader):
@@ -81,10 +82,12 @@ def context_of(config: Obj, name: str | None, origin: str) -> Context:
     cluster = named("cluster", chosen.get("cluster")).get("cluster") or {}
     if not cluster.get("server"):
         raise MlrackError(f"{origin} names no server for context {name!r}.", REMEDY)
+    namespace = str(chosen.get("namespace") or "")
     if not chosen.get("user"):
-        return Context(cluster, {})
+        return Context(cluster, {}, namespace=namespace)
     user = named("user", chosen["user"])
-    return Context(cluster, user.get("user") or {}, user["name"], user.get("file", Path()))
+    file = user.get("file", Path())
+    return Context(cluster, user.get("user") or {}, user["name"], file, namespace)
 
 
 def pem(section: Obj, key: str) -> bytes | None:

@@ -1,7 +1,7 @@
 """Why a pod is not running, in the kubelet's and the scheduler's own words."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from mlrack.errors import MlrackError
@@ -65,6 +65,22 @@ def has_ended(pod: Obj) -> bool:
 
 def images_of(pod_or_template: Obj) -> list[str]:
     return [container.get("image", "") for container in containers(pod_or_template["spec"])]
+
+
+def required_configs(spec: Obj, *, mounted: bool | None = None) -> Iterator[tuple[str, str, str]]:
+    """Kind, name and key, if any, of the Secrets and ConfigMaps that a pod cannot start without.
+
+    With `mounted`, only those of its volumes, or only those of its variables.
+    """
+    volumes = spec.get("volumes") or []
+    files = [*volumes, *(s for v in volumes for s in dig(v, "projected", "sources", default=[]))]
+    variables = [source for each in containers(spec) for source in each.get("envFrom") or []]
+    variables += [v.get("valueFrom") for each in containers(spec) for v in each.get("env") or []]
+    for source in {True: files, False: variables, None: files + variables}[mounted]:
+        for kind, word in (("Secret", "secret"), ("ConfigMap", "configMap")):
+            for found in filter(None, (dig(source, word + end) for end in ("", "Ref", "KeyRef"))):
+                if not found.get("optional"):
+                    yield kind, found.get("name") or found.get("secretName"), found.get("key")
 
 
 def container_statuses(pod: Obj) -> list[Obj]:

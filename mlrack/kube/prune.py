@@ -1,6 +1,7 @@
 """Removes what is no longer wanted, and never data unless told to."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -15,6 +16,7 @@ from mlrack.kube.ownership import is_ours
 from mlrack.kube.parallel import each
 from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Waiter
+from mlrack.paths import cache_dir, write_atomic
 
 DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
 # What Kubernetes and controllers put into any namespace by themselves.
@@ -133,6 +135,11 @@ def _occupant(client: Client, container: Obj, going: Mapping[Ref, str]) -> str |
         stored = next(version["name"] for version in spec["versions"] if version["storage"])
         kinds = [(f"{spec['group']}/{stored}", spec["names"]["kind"])]
     uids = set(going.values())
+    # What kept it last time most likely still does, and then one list is enough.
+    hint = cache_dir() / "occupants" / container["metadata"]["uid"]
+    with suppress(OSError):
+        last = hint.read_bytes()
+        kinds.sort(key=lambda each: each[1].encode() != last)
     for api, kind in kinds:
         try:
             found = client.list(api, kind, namespace, metadata_only=True)
@@ -144,6 +151,8 @@ def _occupant(client: Client, container: Obj, going: Mapping[Ref, str]) -> str |
             follows = any(in_namespace or owner["uid"] in uids for owner in owners(obj))
             if ref in going or ref.name in _LITTER.get(kind, ()) or (follows and kind not in DATA):
                 continue
+            with suppress(OSError):
+                write_atomic(hint, kind.encode())
             return f"it holds {ref}"
     return None
 

@@ -79,10 +79,10 @@ class Transport:
         self, credentials: Credentials, dial: Dial | None = None, user_agent: str = USER_AGENT
     ) -> None:
         self.server = credentials.server
-        self._credentials = credentials
+        self.credentials = credentials
         self._user_agent = user_agent
         self._prefix = urlsplit(self.server).path
-        self._dial = dial
+        self.dial = dial
         self._proxy = None if dial else proxy_for(self.server, credentials.proxy)
         self._pools: dict[tuple[bytes, bytes] | None, urllib3.HTTPConnectionPool] = {}
         self._answered = False
@@ -128,7 +128,7 @@ class Transport:
         import websocket  # Only here: few commands need it.
 
         url = f"ws://{urlsplit(self.server).netloc}{self._prefix}{path}"  # TLS is the pool's.
-        proof = self._credentials.login.proof()
+        proof = self.credentials.login.proof()
         pool, headers = self._pool(proof), [": ".join(each) for each in self._headers(proof)]
         with closing(pool._new_conn()) as connection:
             try:
@@ -159,12 +159,12 @@ class Transport:
 
     def _headers(self, proof: Proof) -> list[tuple[str, str]]:
         login = [("Authorization", proof.authorization)] if proof.authorization else []
-        return [("User-Agent", self._user_agent), *login, *self._credentials.impersonation]
+        return [("User-Agent", self._user_agent), *login, *self.credentials.impersonation]
 
     def _pool(self, proof: Proof) -> urllib3.HTTPConnectionPool:
         """A connection keeps the certificate that it began with, so a new one needs new ones."""
         if not (pool := self._pools.get(proof.pair)):
-            pool = _new_pool(self._credentials, proof, self._proxy, self._dial)
+            pool = _new_pool(self.credentials, proof, self._proxy, self.dial)
             self._pools = {proof.pair: pool}
         return pool
 
@@ -192,7 +192,7 @@ class Transport:
                 ),
             )
 
-        login = self._credentials.login
+        login = self.credentials.login
         response = send(proof := login.proof())
         self._answered = True
         if response.status == 401:  # It may have been revoked, or have expired on the way.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mlrack.errors import Problem
 from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS
 from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, namespace_of, select
+from mlrack.kube.selectors import matches
 from mlrack.kube.serving import with_ready_pods
 from mlrack.site import Site
 
@@ -117,20 +118,9 @@ def _catches(hook: Obj, write: _Write) -> bool:
             and rule.get("scope", "*") in ("*", scope)
             for rule in hook.get("rules") or []
         )
-        and _selects(hook.get("objectSelector"), write.labels)
+        and matches(hook.get("objectSelector"), write.labels)
         and (
             write.namespace_labels is None
-            or _selects(hook.get("namespaceSelector"), write.namespace_labels)
+            or matches(hook.get("namespaceSelector"), write.namespace_labels)
         )
     )
-
-
-def _selects(selector: Obj | None, found: dict[str, str]) -> bool:
-    if not dig(selector, "matchLabels", default={}).items() <= found.items():
-        return False
-    for term in dig(selector, "matchExpressions", default=[]):
-        key, operator = term["key"], term["operator"]
-        has = key in found if "Exist" in operator else found.get(key) in term["values"]
-        if has != (operator in ("In", "Exists")):
-            return False
-    return True

@@ -35,8 +35,9 @@ _USERS = {
 }
 # None for node health: it would need a heartbeat from every simulated node.
 _CONTROLLERS = """
-    clusterrole-aggregation cronjob daemonset deployment endpoints endpointslice garbage-collector
-    job namespace persistentvolume-binder persistentvolume-protection pod-garbage-collector
+    certificatesigningrequest-signing clusterrole-aggregation cronjob daemonset deployment
+    endpoints endpointslice garbage-collector job namespace persistentvolume-binder
+    persistentvolume-protection pod-garbage-collector
     persistentvolumeclaim-protection replicaset resourcequota root-ca-certificate-publisher
     serviceaccount serviceaccount-token statefulset ttl-after-finished
 """
@@ -205,6 +206,8 @@ class ControlPlane:
                 "--kubeconfig=controller-manager.kubeconfig",
                 f"--controllers={names}",
                 "--root-ca-file=../keys/ca.crt",
+                "--cluster-signing-cert-file=../keys/ca.crt",
+                "--cluster-signing-key-file=../keys/ca.key",
                 "--service-account-private-key-file=../keys/tokens.key",
                 "--flex-volume-plugin-dir=volume-plugins",
                 *shared,

@@ -11,6 +11,7 @@ from mlrack.errors import Problem, ProblemsError, some
 from mlrack.kube.masking import mask_message
 from mlrack.settings.hosts import HostSettings
 from mlrack.settings.model import CHECKS, Settings
+from mlrack.settings.roster import with_roster
 
 # pyinfra's own arguments, its connectors' data, and the prefix left to the site's own keys.
 _NOT_OURS = ("_", "ssh_", "sandbox_", "site_")
@@ -29,6 +30,7 @@ def load_settings(data: Mapping[str, Any], model: type[Settings] = Settings) -> 
         settings = model(**{k: v for k, v in ours.items() if k in model.model_fields})
     except ValidationError as error:
         raise ProblemsError([*problems, *map(_problem, error.errors())]) from None
+    settings = with_roster(settings)
     problems += [problem for check in CHECKS for problem in check(settings)]
     if problems:
         raise ProblemsError(problems)

@@ -9,6 +9,7 @@ from mlrack.settings.core import ComponentSettings, check_versions
 from mlrack.settings.gpu import GpuSettings
 from mlrack.settings.hosts import HostSettings
 from mlrack.settings.lifecycle import LifecycleSettings
+from mlrack.settings.monitoring import MonitoringSettings
 from mlrack.settings.pipelines import PipelinesSettings
 from mlrack.settings.queues import QueueSettings, check_queues
 from mlrack.settings.storage import StorageSettings
@@ -24,6 +25,7 @@ class Settings(
     TeamSettings,
     StorageSettings,
     PipelinesSettings,
+    MonitoringSettings,
     LifecycleSettings,
     VerifySettings,
 ):

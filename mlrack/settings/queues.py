@@ -97,6 +97,11 @@ class QueueSettings(Model):
     local_queues: list[LocalQueue] = Field(default_factory=lambda: [LocalQueue(name="gpu-queue")])
     """Kueue's LocalQueues. The default is one, `gpu-queue`."""
 
+    priorities: dict[Name, Annotated[Integer, Field(gt=-(10**9), lt=10**9)]] = Field(
+        default_factory=dict
+    )
+    """Values by name, such as `{"urgent": 10, "spare": -10}`. A job that names none has 0."""
+
     volcano_queues: list[VolcanoQueue] = Field(
         default_factory=lambda: [VolcanoQueue(name="training-queue")]
     )

@@ -4,11 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Discriminator,
     Field,
     SecretStr,
@@ -18,9 +17,11 @@ from pydantic import (
 
 from mlrack.errors import Problem
 from mlrack.kube.quantity import parse_quantity
+from mlrack.settings.members import Contributor, Email, MemberName, Role, subject_of
+from mlrack.settings.monitoring import MONITORING_NAMESPACE
 from mlrack.settings.pipelines import Size
 from mlrack.settings.sources import Patches
-from mlrack.settings.types import DottedName, Integer, Model, Name, Quantity, suggest
+from mlrack.settings.types import DottedName, Duration, Integer, Model, Name, Quantity, suggest
 
 if TYPE_CHECKING:
     from mlrack.settings.model import Settings
@@ -29,30 +30,25 @@ if TYPE_CHECKING:
 SHARED_CLAIM_SIZE = "1Gi"
 
 # Whoever may run pods in one of these can take the cluster over.
-_SYSTEM_NAMESPACE = re.compile(
+SYSTEM_NAMESPACE = re.compile(
     r"(kube|knative|openshift)-.*|(kubeflow|kueue|volcano|jobset|istio|mlrack)-system"
     r"|default|kubeflow|kubeflow-trainer|gpu-operator|local-path-storage|volcano-monitoring"
     r"|auth|cert-manager|oauth2-proxy"
 )
 # Dex refuses costs outside 10 to 16.
 _BCRYPT = r"\$2[aby]\$1[0-6]\$[./A-Za-z0-9]{53}"
-# Leaves room for the rest of an object's name.
-_EMAIL_LENGTH = 200
-
-
-def _email(text: str) -> str:
-    # Istio would take a star for a wildcard.
-    if not (re.fullmatch(r"[^\s@*]+@[^\s@*]+", text) and text.isprintable()):
-        raise ValueError("it is not an email address")
-    if len(text) > _EMAIL_LENGTH:
-        raise ValueError(f"it is longer than {_EMAIL_LENGTH} characters")
-    return text
 
 
 def _not_system(name: str) -> str:
-    if _SYSTEM_NAMESPACE.fullmatch(name):
+    if SYSTEM_NAMESPACE.fullmatch(name):
         raise ValueError(f"{name!r} is the name of a system namespace")
     return name
+
+
+def _a_user(member: str) -> str:
+    if subject_of(member).kind != "User":
+        raise ValueError("it is a group. List that in `contributors`, with the role `admin`")
+    return member
 
 
 def _bcrypt(value: SecretStr) -> SecretStr:
@@ -61,28 +57,23 @@ def _bcrypt(value: SecretStr) -> SecretStr:
     return value
 
 
-def _bare_email(value: Any) -> Any:
-    return {"email": value} if isinstance(value, str) else value
+def check_server(url: str) -> str:
+    if not re.fullmatch(r"https://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?/?", url):
+        raise ValueError("it is not an address such as https://k8s.example.com:6443")
+    return url.removesuffix("/")
 
 
 def _form(value: Any) -> str:
     return "[by flavor]" if isinstance(value, dict) else "[plain]"
 
 
-Email = Annotated[str, AfterValidator(_email)]
+TeamName = Annotated[Name, AfterValidator(_not_system)]
 _Count = Annotated[Integer, Field(ge=0)]
 # With a discriminator, a wrong value gets one error and not one for each form.
 _Gpus = Annotated[
     Annotated[_Count, Tag("[plain]")] | Annotated[dict[DottedName, _Count], Tag("[by flavor]")],
     Discriminator(_form),
 ]
-
-
-class Contributor(Model):
-    email: Email
-    """The user's name, exactly as the cluster knows it."""
-    role: Literal["edit", "view"] = "edit"
-    """`view` can neither start anything nor read Secrets."""
 
 
 class TeamQuota(Model):
@@ -98,15 +89,7 @@ class TeamQuota(Model):
     """The most that its claims may request together. The default is no limit."""
 
 
-class Team(Model):
-    name: Annotated[Name, AfterValidator(_not_system)]
-    """The name of its namespace."""
-    owner: Email
-    """The user who administers the namespace."""
-    contributors: list[Annotated[Contributor, BeforeValidator(_bare_email)]] = Field(
-        default_factory=list
-    )
-    """Each an email, or `{"email": ..., "role": "view"}`."""
+class TeamTerms(Model):
     quota: TeamQuota = Field(default_factory=TeamQuota)
     """Its limits."""
     borrow_gpus: _Gpus = 0
@@ -118,10 +101,20 @@ class Team(Model):
     """Give it the Volcano queue `team-NAME` as well."""
     shared_claim: bool = False
     """Give it the claim on `shared_storage`."""
+    enforce_queue: bool = False
+    """Send its jobs and GPU pods through its queue, labelled or not, and refuse what Kueue cannot
+    hold. `max_run_time` and `priorities` switch it on too."""
+    max_run_time: Duration | None = None
+    """Such as `"12h"`. Each job must state a run time of at most that, and is stopped there."""
+    priorities: list[Name] | None = None
+    """Those of the site's `priorities` that its jobs may name. The default is all."""
+    fair_share: Annotated[Integer, Field(ge=1, le=1000)] | None = None
+    """Its weight when teams compete for idle GPUs. Given for one team, it is 1 for the others."""
 
     @property
-    def queue_name(self) -> str:
-        return f"team-{self.name}"
+    def is_bound(self) -> bool:
+        """Whether nothing of its work gets round its queue."""
+        return self.enforce_queue or self.max_run_time is not None or self.priorities is not None
 
     @property
     def gpu_limit(self) -> int:
@@ -137,9 +130,30 @@ class Team(Model):
             borrowed = dict.fromkeys(promised, borrowed)
         return {f: (promised.get(f, 0), borrowed.get(f, 0)) for f in {**promised, **borrowed}}
 
+
+class _TeamMembers(Model):
+    name: TeamName
+    """The name of its namespace."""
+    owner: Annotated[MemberName, AfterValidator(_a_user)] | None = None
+    """The user who administers the namespace."""
+    contributors: list[Contributor] = Field(default_factory=list)
+    """Each an email, `"user:NAME"`, `"group:NAME"`, or `{"email": ..., "role": "view"}`."""
+
+
+class Team(TeamTerms, _TeamMembers):
+    @property
+    def queue_name(self) -> str:
+        return f"team-{self.name}"
+
     @property
     def emails(self) -> list[str]:
-        return [self.owner, *(contributor.email for contributor in self.contributors)]
+        """Of all its members, the owner first."""
+        return [*filter(None, [self.owner]), *(each.email for each in self.contributors)]
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        owner: dict[str, Role] = {self.owner: "admin"} if self.owner else {}
+        return owner | {each.email: each.role for each in self.contributors}
 
 
 class Login(Model):
@@ -164,6 +178,18 @@ class Login(Model):
 class TeamSettings(Model):
     teams: list[Team] = Field(default_factory=list)
     """Each gets a namespace, a quota, roles and a queue."""
+
+    roster: Path | None = None
+    """A [CSV file](teams.md#a-class-list) of teams, members and roles, which adds to `teams`."""
+
+    roster_defaults: TeamTerms | None = None
+    """For the teams that only the roster names. Without it, such a row is refused."""
+
+    drop_members: bool = False
+    """Go ahead with a roster that is empty, or that drops most of a class. Give it for one run."""
+
+    members_server: Annotated[str, AfterValidator(check_server)] | None = None
+    """The API server's address in members' kubeconfigs, such as `https://k8s.example.com:6443`."""
 
     teams_patches: Patches | None = None
     """Patches to the teams' objects."""
@@ -201,6 +227,8 @@ def _repeated(emails: list[str]) -> list[str]:
 def _conflicts(settings: "Settings", team: Team, sharing: bool) -> Iterator[tuple[str, str]]:
     for email in _repeated(team.emails):
         yield f"{email} is listed twice, as owner or contributor.", "Give each person one role."
+    if team.name == MONITORING_NAMESPACE and settings.monitoring_enabled:
+        yield "That namespace is Prometheus's.", "Rename the team."
     if team.name in settings.job_namespaces:
         yield (
             "That namespace is `queue_namespace`, or one of `local_queues`.",
@@ -211,8 +239,13 @@ def _conflicts(settings: "Settings", team: Team, sharing: bool) -> Iterator[tupl
     if team.queue_name in taken:
         yield f"Another queue has the name of its own, {team.queue_name}.", "Rename that queue."
     yield from _flavor_conflicts(settings, team)
-    if team.borrow_gpus and not settings.kueue_enabled:
-        yield "`borrow_gpus` needs Kueue, which is switched off.", "Remove it, or raise quota.gpu."
+    for key in ("borrow_gpus", "enforce_queue", "max_run_time", "priorities", "fair_share"):
+        if getattr(team, key) != Team.model_fields[key].default and not settings.kueue_enabled:
+            yield f"`{key}` needs Kueue, which is switched off.", "Remove it."
+    if team.fair_share and not team.borrow_gpus:
+        yield "`fair_share` divides idle GPUs, and it may borrow none.", "Set `borrow_gpus`."
+    for name in (name for name in team.priorities or () if name not in settings.priorities):
+        yield f"{name!r} is not in the site's `priorities`.", "Add it there, with a value."
     if team.volcano_queue and not settings.volcano_enabled:
         yield "`volcano_queue` needs Volcano, which is switched off.", "Remove it."
     if team.shared_claim and not settings.shared_storage:

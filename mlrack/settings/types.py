@@ -39,6 +39,20 @@ def _quantity(value: Any) -> str:
     return str(value)
 
 
+def seconds(duration: str) -> int:
+    units = {"w": 7 * 86400, "d": 86400, "h": 3600, "m": 60, "s": 1}
+    parts = re.fullmatch("".join(rf"(?:(\d{{1,9}}){u})?" for u in units), duration, re.ASCII)
+    counts = zip(parts.groups("0") if parts else (), units.values(), strict=False)
+    if not 0 < (total := sum(int(count) * unit for count, unit in counts)) < 2**31:
+        raise ValueError(f"{duration!r} is not a length of time such as '90m', '12h' or '30d'")
+    return total
+
+
+def _duration(value: Any) -> str:
+    seconds(text := str(value).lower().replace(" ", ""))
+    return text
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"{value} is not a number")
@@ -72,3 +86,5 @@ DottedName = Annotated[
 ]
 #: Lets a list be written "a,b" as well, as on the command line.
 CommaSeparated = BeforeValidator(_split)
+#: Kept as it is written. `seconds` reads it.
+Duration = Annotated[str, BeforeValidator(_duration)]

@@ -27,7 +27,7 @@ def free_gpus(nodes: Iterable[Obj], pods: Iterable[Obj]) -> dict[str, dict[str, 
         # A pod for which the scheduler is making room has its claim already.
         node = pod["spec"].get("nodeName") or dig(pod, "status", "nominatedNodeName")
         if node in free and not has_ended(pod):
-            free[node] -= _held_by(pod["spec"])
+            free[node] -= held_by(pod["spec"])
     return {name: dict(left) for name, left in free.items()}
 
 
@@ -81,7 +81,7 @@ def _gpus_in(resources: Obj) -> Counter[str]:
     return Counter({name: int(parse_quantity(resources[name])) for name in names})
 
 
-def _held_by(spec: Obj) -> Counter[str]:
+def held_by(spec: Obj) -> Counter[str]:
     """As the scheduler counts: sidecars add up, and other init containers take turns."""
     running: Counter[str] = Counter()
     peak: Counter[str] = Counter()

@@ -12,6 +12,7 @@ from mlrack.preflight.neighbours import use_theirs, without_theirs
 from mlrack.site import Site
 from mlrack.tasks.common.marks import add_tolerations
 from mlrack.tasks.common.node_patches import NodePatches
+from mlrack.tasks.common.prometheus import labels_for
 
 from . import nfd
 from .drivers import driver_objects, first_labels
@@ -94,6 +95,10 @@ def _adjust(site: Site, setup: GpuSetup, spec: Obj, config: Obj | None) -> None:
     stamp = {"name": STAMP, "value": digest(spec)[:16]}
     validator = ensure(spec, "validator")
     validator["env"] = [*(validator.get("env") or []), stamp]
+    if site.enabled("monitoring"):
+        monitor = ensure(spec, "dcgmExporter", "serviceMonitor")
+        marks = labels_for(site, "serviceMonitorSelector") | (monitor.get("additionalLabels") or {})
+        monitor |= {"enabled": True, "additionalLabels": marks}
     # Only the rollout ends a pause, and that is no reason to restart the validator.
     if setup.per_group or (setup.rolls_by_turns and is_paused(setup.live_spec)):
         ensure(spec, "driver", "upgradePolicy")["autoUpgrade"] = False

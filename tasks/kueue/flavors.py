@@ -28,7 +28,7 @@ MODEL = "mlrack/by-model"
 #: With `flavors_by_model`: the nodes without a GPU, and those whose model no label has told yet.
 CPU, UNKNOWN = "cpu", "gpu"
 
-_PRODUCT = "nvidia.com/gpu.product"
+PRODUCT = "nvidia.com/gpu.product"
 _NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|\d+gb|hbm\w*|sxm\d?|pcie|nvl|generation|edition")
 
 
@@ -98,7 +98,7 @@ def models_to_come(site: Site) -> list[GpuNode]:
     off = dig(live_policy(site), "spec", "gfd", "enabled") is False
     if off or not site.enabled("gpu_operator"):
         return []
-    unlabelled = (node for node in all_nodes(site) if _PRODUCT not in node.labels)
+    unlabelled = (node for node in all_nodes(site) if PRODUCT not in node.labels)
     return [node for node in unlabelled if has_gpu(node) and not absence(node)]
 
 
@@ -120,7 +120,7 @@ class ModelsKnown(Gate):
 
     def check(self, client: Client) -> Pending | None:
         if late := [node.name for node in models_to_come(self._site) if gpu_resources(node.obj)]:
-            return Pending(f"{some(late)} has no label {_PRODUCT} yet")
+            return Pending(f"{some(late)} has no label {PRODUCT} yet")
         return None
 
 
@@ -165,7 +165,7 @@ def _model(settings: Settings, node: GpuNode) -> str:
     earlier = node.labels.get(FLAVOR, "")
     if not node.settings:
         return earlier
-    if product := node.labels.get(_PRODUCT):
+    if product := node.labels.get(PRODUCT):
         return model_of(product)
     if not has_gpu(node):
         return CPU

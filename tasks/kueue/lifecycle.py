@@ -15,6 +15,7 @@ from .flavors import FLAVOR, MODEL
 GROUP = "kueue.x-k8s.io"
 _WORKLOADS = JobKind(f"{GROUP}/", "Workload")
 _SETTINGS = {"ClusterQueue": "cluster_queues", "ResourceFlavor": "flavors"}
+_PRIORITY = "WorkloadPriorityClass"
 # In the record: the `queue_namespace` before its last change.
 _FORMER_HOME = "former_queue_namespace"
 
@@ -51,6 +52,8 @@ class KueueRules(Rules):
             of_model = MODEL in labels(site.live.get(f"{GROUP}/", ref.kind, ref.name))
             if of_model or (site.settings.flavors_by_model and ref.name == "gpu"):
                 return Loss("flavors_by_model", str(ref))
+        if ref.kind == _PRIORITY:
+            return Loss("priorities", str(ref))
         return Loss(_SETTINGS[ref.kind], str(ref)) if ref.kind in _SETTINGS else None
 
     def after_removal(self, site: Site) -> list[Step]:
@@ -61,14 +64,14 @@ class KueueRules(Rules):
 
 
 def queue_users(site: Site, ref: Ref) -> list[Obj]:
-    if ref.kind not in ("LocalQueue", *_SETTINGS):
+    if ref.kind not in ("LocalQueue", _PRIORITY, *_SETTINGS):
         return []
     by_queue = site.live.once(("queue users",), lambda: _workloads_by_queue(site))
     return list(_with_jobs(site, by_queue.get(ref, [])))
 
 
 def _workloads_by_queue(site: Site) -> dict[Ref, list[Obj]]:
-    """Under its LocalQueue, its ClusterQueue and each flavor of that."""
+    """Under its LocalQueue, its ClusterQueue, each flavor of that, and its priority."""
     found = defaultdict(list)
     if not (workloads := _WORKLOADS.unfinished(site)):
         return {}
@@ -85,6 +88,8 @@ def _workloads_by_queue(site: Site) -> dict[Ref, list[Obj]]:
             names = _flavors(specs.get(queue, {})) | _assigned(workload)
             for ref in (local, queue, *(Ref(GROUP, "ResourceFlavor", "", f) for f in names)):
                 found[ref].append(workload)
+            if dig(priority := dig(workload, "spec", "priorityClassRef"), "kind") == _PRIORITY:
+                found[Ref(GROUP, _PRIORITY, "", priority["name"])].append(workload)
     return found
 
 

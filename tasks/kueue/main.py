@@ -18,14 +18,16 @@ from mlrack.tasks.gpu_operator.placement import placed
 from .flavors import ModelsKnown, empty_flavors, flavor_labels, flavor_problems
 from .lifecycle import GROUP, KueueRules
 from .queues import queues
+from .scope import scope
 
 NAMESPACE = "kueue-system"
-QUEUE_LABEL = f"{GROUP}/queue-name"
 
 # Off in upstream's configuration from 0.19, so that such jobs would bypass the quota.
 _TRAINER_V1 = [f"kubeflow.org/{name}job" for name in ("pytorch", "tf", "paddle", "xgboost", "jax")]
 # A job that asks for a resource which its queue does not cover waits for ever.
-_UNCOUNTED = ["ephemeral-storage", "hugepages-", "rdma/"]
+UNCOUNTED = ["ephemeral-storage", "hugepages-", "rdma/"]
+# A borrowed job gives way only where that makes the teams' shares more even.
+_TAKING_BACK = ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
 _MANAGER = "kueue-controller-manager"
 KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
 LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), KINDS)
@@ -58,14 +60,17 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
     with embedded_yaml(objects, "kueue-manager-config", "controller_manager_config.yaml") as config:
         frameworks = ensure(config, "integrations").setdefault("frameworks", [])
         frameworks += [name for name in _TRAINER_V1 if name not in frameworks]
-        ensure(config, "resources").setdefault("excludeResourcePrefixes", list(_UNCOUNTED))
+        ensure(config, "resources").setdefault("excludeResourcePrefixes", list(UNCOUNTED))
         if minor(site.settings.version_of("kueue")) >= (0, 19):
             # From then on a job is evicted when its pods are slow; training images are large.
             ensure(config, "waitForPodsReady").setdefault("timeout", "2h")
+        if any(team.fair_share for team in site.settings.teams):
+            ensure(config, "fairSharing").setdefault("preemptionStrategies", list(_TAKING_BACK))
+        if site.enabled("monitoring"):
+            ensure(config, "metrics")["enableClusterQueueResources"] = True
     for configuration in objects:
         if configuration["kind"] in WEBHOOK_CONFIGURATIONS:
-            for webhook in configuration["webhooks"]:
-                _scope(webhook)
+            scope(configuration, [team.name for team in site.settings.teams if team.is_bound])
     namespaces = [named("v1", "Namespace", name) for name in site.settings.job_namespaces]
     return [*objects, *namespaces]
 
@@ -73,10 +78,3 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
 def active(objects: list[Obj]) -> Gate:
     kinds = ("ClusterQueue", "LocalQueue")
     return ConditionTrue([obj for obj in objects if obj["kind"] in kinds], "Active")
-
-
-def _scope(webhook: Obj) -> None:
-    """Show Kueue only the jobs that name a queue, so that its outage blocks nothing else."""
-    if any(rule.get("apiGroups") != [GROUP] for rule in webhook.get("rules", [])):
-        expressions = ensure(webhook, "objectSelector").setdefault("matchExpressions", [])
-        expressions.append({"key": QUEUE_LABEL, "operator": "Exists"})

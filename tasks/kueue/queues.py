@@ -23,7 +23,11 @@ def queues(site: Site) -> list[Obj]:
     settings = site.settings
     sized = quotas(settings, capacity_by_flavor(site))
     values = {"quotas": sized, "teams_cohort": TEAMS_COHORT if settings.teams else None}
-    return flavor_objects(site) + site.render("kueue/queues.yaml.j2", settings=settings, **values)
+    return [
+        *flavor_objects(site),
+        *site.render("kueue/queues.yaml.j2", settings=settings, **values),
+        *site.render("kueue/priorities.yaml.j2", priorities=settings.priorities),
+    ]
 
 
 def gpus_of(settings: Settings, team: Team) -> dict[str, tuple[int, int]]:

@@ -20,9 +20,12 @@ from mlrack.tasks.kueue.main import active
 from mlrack.tasks.pipelines.main import runner_roles
 
 from . import profiles
+from .binding import policies
 from .promises import GpuPromises, check_promises
 from .quotas import hard_limits, team_queues
 from .removal import TeamRules, removed_teams, revocations
+from .roles import roles
+from .roster import roster_slips
 
 
 # It is always on, since the last team to be removed must lose its access too.
@@ -32,12 +35,16 @@ def install(site: Site) -> None:
     kubernetes.after("gpu_operator", "nodes", "volcano", "kueue")
     if removed_teams(site):  # First, so that no later failure can leave their access standing.
         kubernetes.run(Edits(site, "teams", "Revoke removed teams", revocations))
+    if site.settings.roster or "teams" in site.record.components:
+        preflight.check(roster_slips, site)
     if not teams:
         return
     preflight.check(_problems, site)
     kubernetes.apply("namespaces", _namespaces(site))
     if site.enabled("kueue"):
         kubernetes.run(GpuPromises(site))
+    if rules := policies(site):  # Before anyone has access, or a quota is lifted.
+        kubernetes.apply("rules", rules)
 
     if on_kubeflow := kubeflow.is_present(site):
         kubernetes.run(Edits(site, "teams", "Name the namespaces' owners", profiles.owner_notes))
@@ -86,12 +93,11 @@ def _quotas(site: Site) -> list[Obj]:
 
 
 def _roles(site: Site) -> list[Obj]:
-    teams, on_kubeflow = site.settings.teams, kubeflow.is_present(site)
-    objects = site.render("teams/roles.yaml.j2", teams=teams, on_kubeflow=on_kubeflow)
-    if on_kubeflow:
+    objects = roles(site)
+    if kubeflow.is_present(site):
         objects += profiles.contributors(site)
     if site.enabled("pipelines"):
-        objects += runner_roles(site, [team.name for team in teams])
+        objects += runner_roles(site, [team.name for team in site.settings.teams])
     return objects
 
 
@@ -116,7 +122,7 @@ def _capitals(settings: Settings) -> Iterator[Problem]:
     declared = {login.email for login in settings.logins}
     for index, team in enumerate(settings.teams):
         for email in team.emails:
-            if email != email.lower() and email not in declared:
+            if email != email.lower() and email not in declared and ":" not in email:
                 yield caution(
                     f"teams[{index}] ({team.name})",
                     f"{email} has capitals, and to Kubernetes {email.lower()} is someone else.",

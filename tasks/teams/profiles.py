@@ -8,14 +8,17 @@ from mlrack.kube.client import Client
 from mlrack.kube.objects import Obj, annotations, containers, dig, is_deleted, name_of, namespace_of
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.wait import Gate, Pending
-from mlrack.settings.teams import Contributor
+from mlrack.settings.members import Contributor, subject_of
+from mlrack.settings.teams import Team
 from mlrack.site import Site
 from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edit, deleting, patching
 
 from .quotas import hard_limits
+from .roles import RBAC
 
-RBAC = "rbac.authorization.k8s.io/v1"
+#: The owner of a Profile whose team has none, or was removed. Nobody signs in as it.
+NOBODY = "mlrack:removed-team"
 #: The RoleBinding that the Profile controller makes for the owner.
 OWNER_BINDING = "namespaceAdmin"
 
@@ -33,7 +36,7 @@ _IDENTITY = {
 
 def binding_name(contributor: Contributor) -> str:
     """The name by which Kubeflow's UI finds the binding again."""
-    words = f"user-{contributor.email}-clusterrole-{contributor.role}"
+    words = "-".join((*subject_of(contributor.email), "clusterrole", contributor.role))
     return re.sub("[^a-zA-Z0-9]+", "-", words).lower()
 
 
@@ -43,14 +46,16 @@ def live_profiles(site: Site) -> dict[str, Obj]:
 
 
 def profiles(site: Site) -> list[Obj]:
-    teams = [(team, hard_limits(team)) for team in site.settings.teams]
+    teams = [(team, _owner(team), hard_limits(team)) for team in site.settings.teams]
     return site.render("teams/profiles.yaml.j2", teams=teams)
 
 
 def contributors(site: Site) -> list[Obj]:
     teams = site.settings.teams
     members = [
-        (team.name, binding_name(each), each) for team in teams for each in team.contributors
+        (team.name, binding_name(each), each.role, subject_of(each.email))
+        for team in teams
+        for each in team.contributors
     ]
     if not members:
         return []
@@ -89,7 +94,7 @@ def check(site: Site) -> Iterator[Problem]:
 
 def owner_notes(site: Site) -> Iterator[Edit]:
     for team in site.settings.teams:
-        yield from owner_note(site, team.name, team.owner)
+        yield from owner_note(site, team.name, _owner(team))
 
 
 def owner_note(site: Site, namespace: str, owner: str) -> Iterator[Edit]:
@@ -102,7 +107,7 @@ def owner_note(site: Site, namespace: str, owner: str) -> Iterator[Edit]:
 
 def former_owners(site: Site) -> Iterator[Edit]:
     """The controller would keep the old owner in the annotation that the dashboard goes by."""
-    owners = {team.name: team.owner for team in site.settings.teams}
+    owners = {team.name: _owner(team) for team in site.settings.teams}
     for binding in site.live.list(RBAC, "RoleBinding", fields=f"metadata.name={OWNER_BINDING}"):
         owner = owners.get(namespace_of(binding))
         if owner and annotations(binding).get("user", owner) != owner:
@@ -120,6 +125,10 @@ class NamespacesMade(Gate):
         if missing := [name for name in self._names if name not in made]:
             return Pending(f"kubeflow/profiles-deployment has not made {some(missing, 1)}")
         return None
+
+
+def _owner(team: Team) -> str:
+    return subject_of(team.owner or NOBODY).name
 
 
 def _identity(site: Site) -> dict[str, str]:

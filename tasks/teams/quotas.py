@@ -9,10 +9,14 @@ from mlrack.tasks.common.capacity import as_quantities
 from mlrack.tasks.kueue.flavors import CPU
 from mlrack.tasks.kueue.queues import TEAMS_COHORT, capacity_by_flavor, gpus_of
 
+GPU_LIMIT = f"requests.{GPU}"
+
 
 def hard_limits(team: Team) -> dict[str, str]:
     """The `hard` of its ResourceQuota."""
-    limits = {**_cpu_and_memory(team), f"requests.{GPU}": str(team.gpu_limit)}
+    limits = _cpu_and_memory(team)
+    if not team.is_bound:  # It counts pods that wait too, and so would refuse them a place.
+        limits[GPU_LIMIT] = str(team.gpu_limit)
     if team.quota.claims is not None:
         limits["persistentvolumeclaims"] = str(team.quota.claims)
     if team.quota.storage is not None:

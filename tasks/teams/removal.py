@@ -13,18 +13,19 @@ from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edit, deleting, patching
 from mlrack.tasks.kueue.lifecycle import GROUP, queue_users
 
-from .profiles import OWNER_BINDING, RBAC, live_profiles, owner_note
+from .profiles import NOBODY, OWNER_BINDING, live_profiles, owner_note
+from .quotas import GPU_LIMIT
+from .roles import FROM_ROSTER, RBAC, WHOLE_TEAM, memberships
 
-#: The owner of a removed team's Profile. It is no email, so nobody signs in as it.
-NOBODY = "mlrack:removed-team"
 _QUOTA = "team-quota"
 
 
 class TeamRules(Rules):
     def loss(self, site: Site, ref: Ref) -> Loss | None:
-        if ref.kind == "RoleBinding":
-            return Loss("teams", f"the team {ref.namespace}")
-        return None
+        if ref.kind != "RoleBinding":
+            return None
+        origin = annotations(memberships(site).get(ref.namespace)).get(FROM_ROSTER)
+        return Loss("roster" if origin == WHOLE_TEAM else "teams", f"the team {ref.namespace}")
 
 
 def removed_teams(site: Site) -> list[str]:
@@ -55,7 +56,9 @@ def revocations(site: Site) -> Iterator[Edit]:
                 "it. Until then its quota stays."
             )
         if (quota := quota_in.get(name)) and bool(others) != (KEEP in annotations(quota)):
-            patch = {"metadata": {"annotations": {KEEP: "true" if others else None}}}
+            patch: Obj = {"metadata": {"annotations": {KEEP: "true" if others else None}}}
+            if not dig(quota, "spec", "hard", GPU_LIMIT):  # Its queue was its limit.
+                patch["spec"] = {"hard": {GPU_LIMIT: "0"}}
             note = "it stays while others have access" if others else "nobody has access now"
             yield patching(site, quota, patch, note)
     yield from _stop_queues(site, {f"team-{name}" for name in removed})

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from mlrack.component import JobKind, Neighbour, Rules
+from mlrack.component import Disruption, JobKind, Neighbour, Rules
+from mlrack.kube.compare import ObjectDiff
+from mlrack.kube.jobs import is_suspended
 from mlrack.kube.objects import Obj, Ref, owners
 from mlrack.site import Site
 
@@ -30,6 +32,13 @@ class TrainerV2Rules(Rules):
             runtime = job["spec"]["runtimeRef"]
             if runtime["name"] == ref.name and runtime.get("kind", ref.kind) == ref.kind:
                 yield job
+
+    def disruptions(self, site: Site, diff: ObjectDiff) -> Iterator[Disruption]:
+        """Kueue compares a job with its runtime as it is now, and stops one that differs."""
+        changed = (field.path.startswith("spec.template") for field in diff.fields)
+        if diff.ref.kind == "ClusterTrainingRuntime" and any(changed):
+            jobs = [job for job in self.users(site, diff.ref) if not is_suspended(job)]
+            yield Disruption("its change of pods", (("spec", "template"),), jobs)
 
     def jobs(self, site: Site) -> Iterator[Obj]:
         yield from super().jobs(site)

@@ -20,6 +20,7 @@ from .lifecycle import TrainerV2Rules
 
 NAMESPACE = "kubeflow-system"
 _MANAGER = "kubeflow-trainer-controller-manager"
+_SHARED_MEMORY = "mlrack-shm"
 _SOURCES = ("trainer-v2", "trainer-v2-runtimes")
 _KINDS = ("TrainJob", "ClusterTrainingRuntime", "JobSet")
 _LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), _KINDS)
@@ -34,9 +35,23 @@ def install(site: Site) -> None:
     if site.enabled("volcano"):
         objects += _gang_scheduling(site, objects)
     manager, runtimes = split_custom_resources(objects)
+    for runtime in select(runtimes, "ClusterTrainingRuntime"):
+        _add_shared_memory(runtime)
     kubernetes.apply("manager", manager)
     kubernetes.wait("it serves", READY, *_webhook_probes(site))
     kubernetes.apply("runtimes", runtimes)
+
+
+def _add_shared_memory(runtime: Obj) -> None:
+    """Data loaders pass batches through /dev/shm, which a container runtime caps at 64 MB."""
+    for pod_spec in pod_specs(runtime):
+        for container in (each for each in pod_spec["containers"] if each["name"] == "node"):
+            mounts = container.setdefault("volumeMounts", [])
+            if all(mount["mountPath"] != "/dev/shm" for mount in mounts):
+                mounts.append({"name": _SHARED_MEMORY, "mountPath": "/dev/shm"})
+                # Without a size, it may grow to the pod's memory limit.
+                volume = {"name": _SHARED_MEMORY, "emptyDir": {"medium": "Memory"}}
+                pod_spec.setdefault("volumes", []).append(volume)
 
 
 def _webhook_probes(site: Site) -> list[Gate]:

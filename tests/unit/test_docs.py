@@ -47,7 +47,9 @@ def test_the_table_of_versions_is_the_pins():
         assert f"| `{component}` | {newer} | {older} |" in page
 
 
-def test_the_commented_examples_in_group_data_are_valid():
+def test_the_commented_examples_in_group_data_are_valid(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "roster.csv").touch()
     text = (ROOT / "group_data/all.py").read_text()
     examples = re.findall(r"^# (\w+ = .*(?:\n# [ \]}].*)*)", text, re.M)
     assert len(examples) > 10

@@ -145,6 +145,19 @@ def out_of_memory(cluster: ClusterSnapshot) -> Iterator[Finding]:
             )
 
 
+@rule("shared-memory")
+def shared_memory(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    pattern = r"killed by signal: Bus error|(insufficient|out of|to allocate) shared memory"
+    for troubled, evidence in saying(cluster, pattern, logs=True):
+        yield troubled.finding(
+            "Its data loaders have filled /dev/shm.",
+            evidence,
+            "Mount an emptyDir with `medium: Memory` there, as the TrainJobs' runtimes do. If it "
+            "has one, raise the memory limit or use fewer workers.",
+            troubled.logs_command,
+        )
+
+
 @rule("pod-failed")
 def pod_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for troubled in troubled_pods(cluster):

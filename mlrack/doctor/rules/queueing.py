@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.jobs import JUST_CREATED, open_jobs, runtime_of
-from mlrack.doctor.quota import can_borrow, demand, excess, nominal
+from mlrack.doctor.quota import ceilings, demand, excess
 from mlrack.doctor.rules.queues import INTEGRATIONS
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.amounts import total
 from mlrack.kube.jobs import is_finished, is_suspended
 from mlrack.kube.objects import Obj, condition, dig, is_true, name_of, namespace_of
 
@@ -78,7 +79,7 @@ def queue_missing(cluster: ClusterSnapshot, job: Obj, queue: str) -> Finding | N
         f"It names the queue {queue}, which {namespace} does not have, so it is never admitted.",
         [f"the LocalQueues: {', '.join(known[:8]) or 'none'}"],
         "Correct the job's label or namespace, or add the queue to local_queues.",
-        cluster.kubectl("get", "localqueues.kueue.x-k8s.io", "-A"),
+        cluster.kubectl("-n", namespace, "get", "localqueues.kueue.x-k8s.io"),
         breaks=[f"jobs of {name}"],
         needs=[name, "kueue"],
     )
@@ -133,7 +134,7 @@ def job_too_large(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for waiting in _waiting(cluster):
         queue, pod_sets = waiting.cluster_queue, waiting.workload["spec"].get("podSets") or []
         sized = ((s.get("minCount") or s.get("count", 1), s["template"]["spec"]) for s in pod_sets)
-        over = [] if can_borrow(queue) else excess(demand(sized), nominal(queue))
+        over = excess(demand(sized), dict(total(ceilings(cluster, queue).values())))
         # With several flavors, one may be too small and another only busy.
         if over or ("maximum capacity" in waiting.said and "unused quota" not in waiting.said):
             yield waiting.finding(
@@ -175,7 +176,11 @@ def workload_not_admitted(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for waiting in _waiting(cluster):
         if _waits_its_turn(waiting):
             continue
-        if waiting.workload["spec"].get("active") is False:
+        if "MaximumExecutionTime" in condition(waiting.workload, "Evicted").get("reason", ""):
+            limit = waiting.workload["spec"].get("maximumExecutionTimeSeconds")
+            cause = f"It was stopped when it had run for its {limit} seconds."
+            remedy = "Delete it, and submit one that goes on from a checkpoint."
+        elif waiting.workload["spec"].get("active") is False:
             cause, remedy = "It has been deactivated.", "Set its spec.active, or submit it again."
         else:
             cause, remedy = "Kueue does not admit it.", "Correct what Kueue names."

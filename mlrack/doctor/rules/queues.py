@@ -16,6 +16,7 @@ from mlrack.yamlfile import parse_documents
 INTEGRATIONS = {
     "PyTorchJob": "kubeflow.org/pytorchjob",
     "TFJob": "kubeflow.org/tfjob",
+    **{kind: f"kubeflow.org/{kind.lower()}" for kind in ("JAXJob", "PaddleJob", "XGBoostJob")},
     "TrainJob": "trainer.kubeflow.org/trainjob",
     "JobSet": "jobset.x-k8s.io/jobset",
     "Job": "batch/job",

@@ -13,13 +13,20 @@ from filelock import FileLock
 from mlrack.errors import MlrackError
 from mlrack.sandbox.control_plane import EGRESS_SOCKET, SYNCED, ControlPlane
 from mlrack.sandbox.processes import is_alive, kill
-from mlrack.sandbox.simulator import gpu_operator, kubelet, local_path, queues, webhook_certificates
+from mlrack.sandbox.simulator import (
+    gpu_operator,
+    kubelet,
+    local_path,
+    monitoring,
+    queues,
+    webhook_certificates,
+)
 from mlrack.sandbox.simulator.egress import Egress
 from mlrack.sandbox.simulator.world import World
 from mlrack.sandbox.state import FILE, STEP_LOCK
 
 _STEPS = [each.step for each in (kubelet, webhook_certificates, gpu_operator, local_path)]
-_STEPS += [queues.step_kueue, queues.step_volcano]
+_STEPS += [queues.step_kueue, queues.step_volcano, monitoring.step]
 
 
 def _step(world: World) -> None:

@@ -2,19 +2,17 @@
 
 import ipaddress
 import time
-from collections.abc import Iterator
 
 from mlrack.kube.objects import (
     Obj,
     annotations,
-    containers,
     dig,
     is_deleted,
     is_true,
     labels,
     name_of,
 )
-from mlrack.kube.pods import container_statuses, has_ended
+from mlrack.kube.pods import container_statuses, has_ended, required_configs
 from mlrack.sandbox.hosts import host_tree, start_toolkit
 from mlrack.sandbox.nodes import GPUS, address_of, now
 from mlrack.sandbox.simulator import webhook_certificates
@@ -111,10 +109,10 @@ def _wanted(world: World, pod: Obj) -> tuple[str, str]:
     if fault == "ContainerCreating":
         return fault, ""
     if _current(pod) != "Running":
-        if missing := _missing(world, pod, _mounted(spec)):
+        if missing := _missing(world, pod, mounted=True):
             _record_event(world, pod, "FailedMount", f"MountVolume.SetUp failed: {missing}")
             return "ContainerCreating", ""
-        if missing := _missing(world, pod, _in_environment(spec)):
+        if missing := _missing(world, pod, mounted=False):
             return "CreateContainerConfigError", missing
         start = world.memory(pod).setdefault("seen", time.time()) + state.pod_start
         if start > time.time():
@@ -125,32 +123,12 @@ def _wanted(world: World, pod: Obj) -> tuple[str, str]:
     return "NotExecuted", NOT_EXECUTED
 
 
-def _mounted(spec: Obj) -> Iterator[tuple[str, Obj | None]]:
-    for volume in spec.get("volumes") or []:
-        for source in (volume, *dig(volume, "projected", "sources", default=[])):
-            yield "Secret", source.get("secret")
-            yield "ConfigMap", source.get("configMap")
-
-
-def _in_environment(spec: Obj) -> Iterator[tuple[str, Obj | None]]:
-    for container in containers(spec):
-        for source in container.get("envFrom") or []:
-            yield "Secret", source.get("secretRef")
-            yield "ConfigMap", source.get("configMapRef")
-        for variable in container.get("env") or []:
-            yield "Secret", dig(variable, "valueFrom", "secretKeyRef")
-            yield "ConfigMap", dig(variable, "valueFrom", "configMapKeyRef")
-
-
-def _missing(world: World, pod: Obj, references: Iterator[tuple[str, Obj | None]]) -> str:
+def _missing(world: World, pod: Obj, *, mounted: bool) -> str:
     namespace = pod["metadata"]["namespace"]
-    for kind, reference in references:
-        if not reference or reference.get("optional"):
-            continue
-        name = reference.get("name") or reference.get("secretName", "")
+    for kind, name, key in required_configs(pod["spec"], mounted=mounted):
         if (found := world.get(kind, name, namespace)) is None:
             return f'{kind.lower()} "{name}" not found'
-        if (key := reference.get("key")) and key not in (found.get("data") or {}):
+        if key and key not in (found.get("data") or {}):
             return f"couldn't find key {key} in {kind} {namespace}/{name}"
     return ""
 

@@ -37,6 +37,8 @@ _CUSTOM = [
     ("kueue.x-k8s.io", "v1beta2", "LocalQueue", "localqueues", True),
     ("kueue.x-k8s.io", "v1beta2", "ResourceFlavor", "resourceflavors", False),
     ("scheduling.volcano.sh", "v1beta1", "Queue", "queues", False),
+    ("monitoring.coreos.com", "v1", "Alertmanager", "alertmanagers", True),
+    ("monitoring.coreos.com", "v1", "Prometheus", "prometheuses", True),
 ]
 BUILT_IN = [Resource(*row, verbs=()) for row in _BUILT_IN]
 CUSTOM = [Resource(*row, verbs=()) for row in _CUSTOM]

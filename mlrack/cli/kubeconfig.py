@@ -1,0 +1,121 @@
+"""`mlrack kubeconfig`"""
+
+from pathlib import Path
+from urllib.parse import quote
+
+import click
+
+from mlrack.cli.options import checked_by, data_option
+from mlrack.cli.sites import open_site
+from mlrack.errors import MlrackError, explained
+from mlrack.kube.parallel import each
+from mlrack.members import kubeconfigs
+from mlrack.paths import write_atomic
+from mlrack.settings.teams import check_server
+from mlrack.settings.types import seconds, suggest
+from mlrack.yamlfile import dump_documents
+
+_SHORTEST = 600
+
+
+@click.command("kubeconfig")
+@click.argument("names", nargs=-1, metavar="[INVENTORY] [USER]")
+@data_option
+@click.option("--team", metavar="NAME", help="Each member of this team; with USER, their default.")
+@click.option("--all", "everyone", is_flag=True, help="Each member of every team.")
+@click.option(
+    "--expires", default="180d", show_default=True, metavar="TIME", callback=checked_by(seconds)
+)
+@click.option(
+    "--server", metavar="URL", callback=checked_by(check_server), help="The address for members."
+)
+@click.option(
+    "-o", "--output", "folder", default="kubeconfigs", show_default=True, type=Path, metavar="DIR"
+)
+def command(
+    names: tuple[str, ...],
+    data: tuple[str, ...],
+    team: str | None,
+    everyone: bool,
+    expires: int,
+    server: str | None,
+    folder: Path,
+) -> None:
+    """Write a private kubeconfig for a member, a team or everyone.
+
+    With no inventory it uses the kubeconfig that kubectl would, which must be an administrator's.
+    """
+    inventory, user = _inventory_and_user(names)
+    if everyone == bool(user or team):
+        raise click.UsageError("Give a USER, --team or --all.")
+    if expires < _SHORTEST:
+        raise click.BadParameter("The cluster signs for 10m or more.", param_hint="--expires")
+    with open_site(inventory, data) as site:
+        chosen = _chosen(kubeconfigs.declared_users(site, by_settings=bool(inventory)), user, team)
+        unfit, client = kubeconfigs.unfit_users(site, list(chosen)), site.cluster
+        cluster = kubeconfigs.members_cluster(client, server or site.settings.members_server)
+        users = [name for name in chosen if name not in unfit]
+
+        def issue(name: str) -> kubeconfigs.Certificate:
+            certificate = kubeconfigs.sign(client, name, expires)
+            if name == users[0]:
+                kubeconfigs.check_accepted(client, certificate)
+            config = kubeconfigs.kubeconfig(cluster, name, chosen[name], certificate)
+            click.echo(_write(folder, name, dump_documents([config])))
+            return certificate
+
+        issued = [*map(issue, users[:1]), *each(issue, users[1:])]
+    if issued:
+        click.echo(
+            f"For {cluster['server']}, until {issued[0].expires:%Y-%m-%d %H:%M} UTC. Hand each "
+            "file to its member alone.\nA certificate cannot be revoked. To end someone's access, "
+            "take them off the list and deploy.",
+            err=True,
+        )
+    if issued and kubeconfigs.is_loopback(cluster["server"]):
+        click.echo("Only this machine reaches that address. For others, give --server.", err=True)
+    if unfit:
+        lines = (f"No kubeconfig for {name}: {reason}." for name, reason in unfit.items())
+        raise MlrackError("\n".join(lines), "List them under another name.")
+
+
+def _inventory_and_user(names: tuple[str, ...]) -> tuple[str | None, str | None]:
+    if len(names) > 2:
+        raise click.UsageError("Give one USER. For several, there are --team and --all.")
+    if len(names) == 2:
+        return names[0], names[1]
+    name = next(iter(names), None)
+    is_inventory = name and (name.endswith(".py") or any(Path(name).glob("*.py")))
+    return (name, None) if is_inventory else (None, name)
+
+
+def _chosen(
+    known: dict[str, list[str]], user: str | None, team: str | None
+) -> dict[str, list[str]]:
+    teams = sorted({name for names in known.values() for name in names})
+    remedy = "Add them to `teams` or the roster, and deploy. A group's people use single sign-on."
+    if team and team not in teams:
+        raise MlrackError(
+            f"No user is in a team {team!r}.", suggest(team, teams) if teams else remedy
+        )
+    chosen = {
+        name: sorted(own, key=lambda each: each != team)
+        for name, own in known.items()
+        if team in (None, *own)
+        and (user is None or name.lower() == user.removeprefix("user:").lower())
+    }
+    if not chosen:
+        raise MlrackError(
+            f"{user or 'Nobody'} is {'no' if user else 'a'} member of {team or 'a team'}.", remedy
+        )
+    return chosen
+
+
+def _write(folder: Path, user: str, text: str) -> Path:
+    path = folder / f"{quote(user, safe='@+')}.kubeconfig"
+    with explained(f"Cannot write {path}", "Name another folder with --output."):
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, parents=True)
+            (folder / ".gitignore").write_text("*\n")
+        write_atomic(path, text.encode(), 0o600)
+    return path

@@ -1,0 +1,32 @@
+"""For the commands that also work with no inventory, from the caller's own kubeconfig."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlrack.deploy.session import open_run, overrides
+from mlrack.kube.client import Client
+from mlrack.kube.kubeconfig import read_context
+from mlrack.settings import Settings, load_settings
+from mlrack.site import Site
+
+
+@contextmanager
+def open_site(inventory: str | None, data: tuple[str, ...]) -> Iterator[Site]:
+    if inventory is None:
+        yield callers_site(data)
+    else:
+        with open_run(inventory, data, connect_hosts=False) as run:
+            yield run.site
+
+
+def callers_site(data: tuple[str, ...]) -> Site:
+    kubectls = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    settings = load_settings({"kubeconfig": kubectls, **overrides(data)})
+    return Site(settings, Client.from_kubeconfig(str(settings.kubeconfig), settings.kube_context))
+
+
+def own_namespace(settings: Settings) -> str:
+    """The one that the kubeconfig names; else empty."""
+    file, context = settings.kubeconfig, settings.kube_context
+    return read_context(file, context).namespace if file else ""

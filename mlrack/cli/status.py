@@ -1,0 +1,101 @@
+"""`mlrack status`"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import click
+
+from mlrack.cli.options import json_option, optional_inventory_options
+from mlrack.cli.sites import open_site, own_namespace
+from mlrack.errors import some
+from mlrack.kube.objects import Obj
+from mlrack.members.status import read_status
+from mlrack.members.tables import Row, as_text
+
+_ROWS_SHOWN = 10
+
+
+@click.command("status")
+@optional_inventory_options
+@click.option("-n", "--namespace", metavar="NAME", help="Your team, where you have several.")
+@click.option("--all", "whole", is_flag=True, help="Every row, and not one screen.")
+@json_option
+def command(
+    inventory: str | None, data: tuple[str, ...], namespace: str | None, whole: bool, as_json: bool
+) -> None:
+    """Show who holds the GPUs, and who waits.
+
+    With no inventory it uses the kubeconfig that kubectl would, and shows what those rights allow.
+    """
+    with open_site(inventory, data) as site:
+        status = read_status(site.cluster, namespace or own_namespace(site.settings) or "default")
+    if as_json:
+        click.echo(json.dumps(status, indent=2))
+        return
+    click.echo(_headline(status["nodes"]))
+    for header, rows in _tables(status):
+        if rows:
+            click.echo("\n".join(["", *as_text(header, rows, None if whole else _ROWS_SHOWN)]))
+    if not status["waiting"]:
+        click.echo("\nNo job waits.")
+    if status["namespace"]:
+        hidden = f" They show no {', '.join(status['hidden'])}." if status["hidden"] else ""
+        click.echo(f"\nYour rights show the jobs of {status['namespace']} only.{hidden}")
+
+
+def _headline(nodes: list[Obj]) -> str:
+    models = Counter[str]()
+    for node in nodes:
+        models[node["model"]] += node["gpus"] * (node["state"] == "ready")
+    if not nodes:
+        return "No GPU node can be seen."
+    used = "" if nodes[0]["used"] is None else f"; {sum(n['used'] for n in nodes)} in use"
+    return f"GPUs in service: {', '.join(f'{n} {model}' for model, n in models.items())}{used}"
+
+
+def _tables(status: Obj) -> Iterator[tuple[Row, list[Row]]]:
+    nodes = sorted(status["nodes"], key=lambda node: node["state"] == "ready")
+    yield (
+        ("NODE", "MODEL", "USED", "GPUS", "STATE", "HELD BY"),
+        [
+            (
+                *_cells(node, "name", "model", "used", "gpus", "state"),
+                some(f"{team} {count}" for team, count in node["holders"].items()),
+            )
+            for node in nodes
+        ],
+    )
+    by_queue = defaultdict(list)
+    for row in status["queues"]:
+        by_queue[row["name"]].append(f"{row['flavor']} {row['used']}/{row['promised']}")
+    teams = sorted(status["teams"], key=lambda t: (t["name"] != status["namespace"], -t["used"]))
+    yield (
+        ("TEAM", "USED", "PROMISED", "MAY BORROW", "ADMITTED BY FLAVOR"),
+        [
+            (
+                *_cells(team, "name", "used", "promised", "may_borrow"),
+                ", ".join(by_queue.pop(f"team-{team['name']}", ())),
+            )
+            for team in teams
+        ],
+    )
+    yield ("SHARED QUEUE", "ADMITTED BY FLAVOR"), [(q, ", ".join(by_queue[q])) for q in by_queue]
+    waiting = sorted(status["waiting"], key=lambda job: job["place"] or 0)
+    yield (
+        ("WAITING", "QUEUE", "PLACE", "GPUS", "FOR", "REASON"),
+        [
+            (*_cells(job, "job", "queue", "place", "gpus"), _age(job["since"]), job["reason"])
+            for job in waiting
+        ],
+    )
+
+
+def _cells(row: Obj, *keys: str) -> list[object]:
+    return ["-" if row[key] is None else row[key] for key in keys]
+
+
+def _age(since: str) -> str:
+    minutes = max(int((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds() // 60), 0)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m"

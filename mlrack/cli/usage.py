@@ -1,0 +1,84 @@
+"""`mlrack usage`"""
+
+import time
+from datetime import UTC, datetime
+
+import click
+
+from mlrack.cli.options import checked_by, optional_inventory_options
+from mlrack.cli.sites import open_site
+from mlrack.members.tables import as_csv, as_text
+from mlrack.members.usage import MAX_DAYS, Span, at_url, in_cluster, read_usage
+from mlrack.settings.types import seconds
+
+_WHEN = "A time ago, such as 30d, or a date such as 2026-09-01, in UTC."
+
+
+def _moment(text: str) -> int:
+    """To the minute."""
+    try:
+        moment = time.time() - seconds(text.lower())
+    except ValueError:
+        try:
+            given = datetime.fromisoformat(text)
+        except ValueError:
+            raise ValueError(f"{text!r} is neither like 30d nor like 2026-09-01") from None
+        moment = min(given.replace(tzinfo=given.tzinfo or UTC).timestamp(), time.time())
+    return int(moment) // 60 * 60
+
+
+@click.command("usage")
+@optional_inventory_options
+@click.option(
+    "--since",
+    default="30d",
+    show_default=True,
+    metavar="WHEN",
+    callback=checked_by(_moment),
+    help=_WHEN,
+)
+@click.option("--until", metavar="WHEN", callback=checked_by(_moment), help="The default is now.")
+@click.option("--csv", "for_spreadsheet", is_flag=True, help="Print CSV.")
+@click.option("--prometheus", metavar="URL", help="Ask this one, and not the cluster's.")
+def command(
+    inventory: str | None,
+    data: tuple[str, ...],
+    since: int,
+    until: int | None,
+    for_spreadsheet: bool,
+    prometheus: str | None,
+) -> None:
+    """Show GPU hours and utilisation by team.
+
+    With no inventory it uses the kubeconfig that kubectl would.
+    """
+    span = since, int(time.time()) // 60 * 60 if until is None else until
+    if not 0 < span[1] - span[0] <= MAX_DAYS * 86400:
+        raise click.UsageError(f"--since must be from a minute to {MAX_DAYS} days before --until.")
+    if prometheus:
+        usage = read_usage(at_url(prometheus), span)
+    else:
+        with open_site(inventory, data) as site:
+            usage = read_usage(in_cluster(site.cluster), span)
+    teams = sorted(usage.teams.items(), key=lambda team: (-team[1].held, team[0]))
+    rows = [(name, team.gpu_hours, team.utilisation) for name, team in teams]
+    if for_spreadsheet:
+        click.echo(as_csv(("team", "gpu_hours", "utilisation_percent"), rows), nl=False)
+    else:
+        shown = [
+            (name, f"{hours:.2f}", "-" if p is None else f"{p:.0f}%") for name, hours, p in rows
+        ]
+        table = as_text(("TEAM", "GPU HOURS", "UTILISATION"), shown)
+        click.echo("\n".join([f"From {_shown(span)}", "", *table, ""]))
+    for what, gaps in (("data", usage.no_data), ("utilisation", usage.no_utilisation)):
+        for start, end in gaps:
+            line = f"No {what} from {_shown((start, end))} ({(end - start) / 3600:.1f} hours)."
+            click.echo(line, err=for_spreadsheet)
+    if not usage.no_data:
+        click.echo("Every hour has data.", err=for_spreadsheet)
+
+
+def _shown(span: Span) -> str:
+    return (
+        " to ".join(f"{datetime.fromtimestamp(end, UTC):%Y-%m-%d %H:%M}" for end in span) + " UTC"
+    )

@@ -1,0 +1,71 @@
+"""The pods that a job in a file would get, as its controller would make them."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import NamedTuple
+
+from mlrack.doctor.jobs import kind_of, runtime_of
+from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.kube.objects import Obj, dig, ensure
+
+# Of a pod's patch: what says nothing of where it fits.
+_CONTAINERS = ("containers", "initContainers")
+
+
+class PodSet(NamedTuple):
+    name: str
+    size: int
+    template: Obj
+
+    @property
+    def spec(self) -> Obj:
+        return dict(self.template.get("spec") or {})
+
+
+def pod_sets(cluster: ClusterSnapshot, obj: Obj) -> list[PodSet]:
+    if obj["kind"] == "Pod":
+        return [PodSet("pod", 1, obj)]
+    found = _of_train_job(cluster, obj) if kind_of(obj) == "TrainJob" else _within(obj, "pod")
+    return [each for each in found if each.size > 0 and each.spec]
+
+
+def _within(obj: Obj, name: str) -> Iterator[PodSet]:
+    spec = obj.get("spec") or {}
+    roles = next((roles for key, roles in spec.items() if key.endswith("ReplicaSpecs")), None) or {}
+    for role, each in (*roles.items(), *((t.get("name"), t) for t in spec.get("tasks") or [])):
+        yield PodSet(str(role), dig(each, "replicas", default=1), dig(each, "template", default={}))
+    for job in spec.get("replicatedJobs") or []:
+        for each in _within(job.get("template") or {}, job["name"]):
+            yield each._replace(size=each.size * dig(job, "replicas", default=1))
+    if template := spec.get("template"):
+        size = dig(spec, "parallelism", default=1)
+        yield PodSet(name, min(size, spec.get("completions") or size), template)
+
+
+def _of_train_job(cluster: ClusterSnapshot, job: Obj) -> Iterator[PodSet]:
+    runtime, trainer = runtime_of(cluster, job)[1], dig(job, "spec", "trainer", default={})
+    policy = dig(runtime, "spec", "mlPolicy", default={})
+    nodes = trainer.get("numNodes") or policy.get("numNodes") or 1
+    launcher_trains = bool(dig(policy, "mpi", "runLauncherAsNode"))
+    for each in _within(deepcopy(dig(runtime, "spec", "template", default={})), ""):
+        spec = ensure(each.template, "spec")
+        for patch in _patches(job, each.name):
+            volumes = {v["name"]: v for part in (spec, patch) for v in part.get("volumes") or []}
+            spec |= {key: value for key, value in patch.items() if key not in _CONTAINERS}
+            spec["volumes"] = list(volumes.values())
+        trains = each.name == "node" or (each.name == "launcher" and launcher_trains)
+        for main in (c for c in spec.get("containers") or [] if trains and c["name"] == "node"):
+            main |= {key: trainer[key] for key in ("image", "env") if trainer.get(key)}
+            main["resources"] = trainer.get("resourcesPerNode") or main.get("resources")
+        yield each._replace(size=nodes - launcher_trains) if each.name == "node" else each
+
+
+def _patches(job: Obj, name: str) -> Iterator[Obj]:
+    """To that replicated job's pod, in Trainer 2.1's form and in the later one."""
+    for override in dig(job, "spec", "podTemplateOverrides", default=[]):
+        if {"name": name} in (override.get("targetJobs") or []):
+            yield override.get("spec") or {}
+    for patch in dig(job, "spec", "runtimePatches", default=[]):
+        jobs = dig(patch, "trainingRuntimeSpec", "template", "spec", "replicatedJobs", default=[])
+        for each in (each for each in jobs if each.get("name") == name):
+            yield dig(each, "template", "spec", "template", "spec", default={})

@@ -1,0 +1,134 @@
+"""Why the pods of a file's jobs would never be made, scheduled or started."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+
+from mlrack.doctor.finding import Finding, rule
+from mlrack.doctor.fit import flavors_for, queues_of
+from mlrack.doctor.pod_sets import PodSet, pod_sets
+from mlrack.doctor.quota import excess
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.doctor.trials import dry_run, in_file, jobs_in_file, trial
+from mlrack.kube.amounts import Amounts, amounts, requests
+from mlrack.kube.nodes import barring, taints, tolerates
+from mlrack.kube.objects import Obj, dig, labels, name_of, named, namespace_of
+from mlrack.kube.pods import required_configs
+from mlrack.kube.selectors import selects_node
+
+# Other rules tell of these. A team's policy and its quota come last, so all else has passed.
+_TOLD = re.compile(r"mlrack-team-|exceeded quota|RuntimeClass|cannot create resource|^namespaces ")
+
+
+@rule("file-pods")
+def file_pods(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    said = [trial(cluster, each).refusal for each in cluster.documents]
+    invalid = any(refusal and refusal.status == 422 for refusal in said)
+    for obj in (obj for obj in jobs_in_file(cluster) if obj["kind"] != "Pod"):
+        for each in pod_sets(cluster, obj):
+            pod = named("v1", "Pod", "mlrack-trial", namespace_of(obj)) | {"spec": each.spec}
+            error = dry_run(cluster, pod)
+            if not error or _TOLD.search(error.message) or (invalid and error.status == 422):
+                continue
+            if not _names_another_document(cluster, error.message):
+                cause = "The API server would refuse its pods."
+                remedy, command = "Correct what it names.", cluster.kubectl("explain", "pod.spec")
+                yield Finding(subject(obj), cause, [error.message], remedy, command)
+
+
+def _names_another_document(cluster: ClusterSnapshot, message: str) -> bool:
+    missing = re.search(r'serviceaccount "(\S+)" not found|PriorityClass with name (\S+)', message)
+    return bool(missing and (missing[1] or missing[2]) in map(name_of, cluster.documents))
+
+
+@rule("file-missing")
+def file_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    for obj, kind, name, namespace in _references(cluster):
+        place = "/".join(filter(None, (kind, namespace, name)))
+        if not in_file(cluster, place) and not cluster.get(kind, name, namespace):
+            yield Finding(
+                subject(obj),
+                f"It needs {place}, which does not exist.",
+                ["neither the cluster nor the file has it"],
+                "Create that first, or correct the name.",
+                cluster.kubectl(*(("-n", namespace) if namespace else ()), "get", kind.lower()),
+            )
+
+
+def _references(cluster: ClusterSnapshot) -> Iterator[tuple[Obj, str, str, str]]:
+    for obj in jobs_in_file(cluster):
+        for spec in (each.spec for each in pod_sets(cluster, obj)):
+            claims = (
+                dig(v, "persistentVolumeClaim", "claimName") for v in spec.get("volumes") or []
+            )
+            needed = [("PersistentVolumeClaim", name) for name in claims if name]
+            needed += [(kind, name) for kind, name, _ in required_configs(spec) if name]
+            yield from ((obj, kind, name, namespace_of(obj)) for kind, name in needed)
+    for obj in (obj for obj in cluster.documents if obj["kind"] == "PersistentVolumeClaim"):
+        # A class that does not exist may still tie a claim to a volume that was made by hand.
+        if (name := dig(obj, "spec", "storageClassName")) and not dig(obj, "spec", "volumeName"):
+            yield obj, "StorageClass", str(name), ""
+
+
+@rule("file-nodes")
+def file_nodes(cluster: ClusterSnapshot) -> Iterator[Finding]:
+    """A node that is busy, cordoned or down counts: that passes."""
+    for obj in jobs_in_file(cluster):
+        queue = queues_of(cluster, obj)[1]
+        for each in pod_sets(cluster, obj):
+            given = list(flavors_for(cluster, queue, each.spec).values()) or [{}]
+            # The pods of a plain Job that no queue holds may run one after the other.
+            together = each.size if queue or obj["apiVersion"] != "batch/v1" else 1
+            if lack := _lack(cluster.all("Node"), each._replace(size=together), given):
+                cause, evidence, remedy = lack
+                command = cluster.kubectl("describe", "nodes")
+                yield Finding(subject(obj), cause, evidence, remedy, command, needs=["GPUs"])
+
+
+def _lack(nodes: list[Obj], pods: PodSet, flavors: list[Obj]) -> tuple[str, list[str], str] | None:
+    spec, asked = pods.spec, {k: amount for k, amount in requests(pods.spec).items() if amount}
+    chosen = [
+        (node, [*(spec.get("tolerations") or []), *(flavor.get("tolerations") or [])])
+        for node in nodes
+        for flavor in flavors
+        if selects_node(spec, labels(node), name_of(node))
+        and (flavor.get("nodeLabels") or {}).items() <= labels(node).items()
+    ]
+    if not chosen:
+        said = ", ".join(
+            f"{key}={value}" for key, value in (spec.get("nodeSelector") or {}).items()
+        )
+        evidence = [f"it selects {said}" if said else "its affinity or its flavor selects none"]
+        return "No node has the labels that it selects.", evidence, "Correct its selector."
+    barred = {
+        name_of(node): [t for t in barring(taints(node)) if not tolerates(tolerations, t)]
+        for node, tolerations in chosen
+    }
+    room = {name_of(node): _room(node, asked) for node, _ in chosen}
+    places = {name: _places(room[name], asked) for name in room}
+    if sum(places[name] for name in places if not barred[name]) >= pods.size:
+        return None
+    if sum(places.values()) >= pods.size:
+        evidence = [f"{n} has {t[0]['key']}:{t[0]['effect']}" for n, t in barred.items() if t]
+        cause = "The nodes that could take it have taints that it does not tolerate."
+        return cause, evidence[:5], "Send it through a queue, which tolerates the lab's taints."
+    if any(places.values()):
+        evidence = [f"{pods.name} has {pods.size} pods; {sum(places.values())} would fit"]
+        return (
+            "Even idle, the nodes could not hold all its pods at once.",
+            evidence,
+            "Ask for less.",
+        )
+    closest = min(room, key=lambda name: (len(excess(asked, room[name])), -room[name]["memory"]))
+    evidence = excess(asked, room[closest], closest)
+    return "No node is large enough for one of its pods.", evidence, "Ask for less in each pod."
+
+
+def _room(node: Obj, asked: Amounts) -> Amounts:
+    """A GPU is not allocatable while its plugin restarts."""
+    most, free = (amounts(dig(node, "status", key)) for key in ("capacity", "allocatable"))
+    return {name: free[name] or most[name] for name in {*asked, "memory", "pods"}}
+
+
+def _places(room: Amounts, asked: Amounts) -> int:
+    return int(min(room[name] / amount for name, amount in (asked | {"pods": Decimal(1)}).items()))

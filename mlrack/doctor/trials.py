@@ -1,0 +1,56 @@
+"""What the API server says to the objects of a job's file, which are `cluster.documents`."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import NamedTuple
+
+from mlrack.doctor.jobs import kind_of
+from mlrack.doctor.slips import Slip, mend, mend_refused
+from mlrack.doctor.snapshot import ClusterSnapshot, subject
+from mlrack.kube.objects import Obj, namespace_of
+from mlrack.kube.transport import ApiError
+
+
+class Trial(NamedTuple):
+    #: Without its slips, so that one run shows whatever else is wrong.
+    mended: Obj
+    slips: list[Slip]
+    refusal: ApiError | None
+
+
+def trial(cluster: ClusterSnapshot, obj: Obj) -> Trial:
+    def attempt() -> Trial:
+        slips = list(mend(mended := deepcopy(obj)))
+        served = cluster.client.resource(obj["apiVersion"], obj["kind"])
+        refusal = dry_run(cluster, mended) if served else None
+        while refusal and (more := list(mend_refused(mended, refusal.message))):
+            slips, refusal = slips + more, dry_run(cluster, mended)
+        return Trial(mended, slips, refusal)
+
+    return cluster.once(("trial", id(obj)), attempt)
+
+
+def dry_run(cluster: ClusterSnapshot, obj: Obj) -> ApiError | None:
+    try:
+        cluster.client.create(obj, dry_run=True)
+    except ApiError as error:
+        return error
+    return None
+
+
+def jobs_in_file(cluster: ClusterSnapshot, kind: str = "") -> Iterator[Obj]:
+    """Pods too. Only those that the API server could read: others' fields may be of any type."""
+    for obj in cluster.documents:
+        own = "Pod" if obj["kind"] == "Pod" else kind_of(obj)
+        if own and cluster.is_confined and namespace_of(obj) != cluster.namespace:
+            cluster.could_not_check(f"{subject(obj)}: give --namespace, if you are in that team.")
+        elif own and kind in ("", own) and cluster.client.resource(obj["apiVersion"], obj["kind"]):
+            mended, _, refusal = trial(cluster, obj)
+            message = refusal.message if refusal else ""
+            unreadable = "cannot be handled" in message and "unknown field" not in message
+            if not unreadable and "must be of type" not in message:
+                yield mended
+
+
+def in_file(cluster: ClusterSnapshot, name: str) -> bool:
+    return name in cluster.once("in the file", lambda: set(map(subject, cluster.documents)))

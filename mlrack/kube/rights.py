@@ -1,0 +1,14 @@
+"""How far the caller can see."""
+
+from mlrack.kube.client import Client
+from mlrack.kube.transport import ApiError
+
+
+def sees_all_namespaces(client: Client) -> bool:
+    try:
+        client.transport.request("GET", "/api/v1/pods", query={"limit": "1"})
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return False
+    return True

@@ -1,0 +1,35 @@
+"""Label selectors, and a pod's choice of nodes."""
+
+from mlrack.kube.objects import Obj, dig
+
+_REQUIRED = ("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+
+
+def matches(selector: Obj | None, labels: dict[str, str]) -> bool:
+    exact = dig(selector, "matchLabels", default={}).items() <= labels.items()
+    return exact and all(_holds(t, labels) for t in dig(selector, "matchExpressions", default=[]))
+
+
+def selects_node(pod_spec: Obj, labels: dict[str, str], name: str | None = None) -> bool:
+    """Without a name, the labels are only some of a node's, and others may be anything."""
+    exact = (pod_spec.get("nodeSelector") or {}).items()
+    wanted = [{"key": key, "operator": "In", "values": [value]} for key, value in exact]
+
+    def allows(term: Obj) -> bool:
+        rules = [*wanted, *(term.get("matchExpressions") or [])]
+        by_name = (
+            _holds(f, {"metadata.name": name}) for f in term.get("matchFields") or [] if name
+        )
+        return all(_holds(r, labels) for r in rules if name or r["key"] in labels) and all(by_name)
+
+    pinned = name and pod_spec.get("nodeName") not in (None, "", name)
+    return not pinned and any(map(allows, dig(pod_spec, *_REQUIRED, "nodeSelectorTerms") or [{}]))
+
+
+def _holds(rule: Obj, labels: dict[str, str]) -> bool:
+    value, operator, values = labels.get(rule["key"]), rule["operator"], rule.get("values") or []
+    if operator in ("Gt", "Lt"):
+        numbers = [int(text) for text in (value, *values) if text and text.isdecimal()]
+        return len(numbers) == 2 and (numbers[0] - numbers[1]) * (1 if operator == "Gt" else -1) > 0
+    has = value is not None if "Exist" in operator else value in values
+    return has == (operator in ("In", "Exists"))

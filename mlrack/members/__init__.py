@@ -1,0 +1,1 @@
+"""A lab's members: their way in, and who uses what."""

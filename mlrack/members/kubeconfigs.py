@@ -1,0 +1,167 @@
+"""Client certificates for members, through the cluster's own CSR API."""
+
+import base64
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from datetime import datetime
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from mlrack.errors import MlrackError
+from mlrack.kube.client import Client
+from mlrack.kube.login import Login, Proof
+from mlrack.kube.objects import Obj, condition, dig, name_of, namespace_of
+from mlrack.kube.transport import ApiError
+from mlrack.settings.members import Subject, subject_of
+from mlrack.settings.teams import SYSTEM_NAMESPACE
+from mlrack.site import Site
+from mlrack.tasks.teams.roles import RBAC, memberships, subjects
+
+_SIGNING_SECONDS = 60
+_COMMON_NAME_BYTES = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Certificate:
+    pem: bytes
+    key: bytes
+
+    @property
+    def expires(self) -> datetime:
+        return x509.load_pem_x509_certificate(self.pem).not_valid_after_utc
+
+
+def declared_users(site: Site, *, by_settings: bool) -> dict[str, list[str]]:
+    """Each user's teams, as they are deployed. With `by_settings`, those must still say so."""
+    still = {(team.name, subject_of(each)) for team in site.settings.teams for each in team.emails}
+    teams = defaultdict(list)
+    for team, binding in sorted(memberships(site).items()):
+        for member in sorted(subjects(binding)):
+            if member.kind == "User" and (not by_settings or (team, member) in still):
+                teams[member.name].append(team)
+    return dict(teams)
+
+
+def unfit_users(site: Site, users: list[str]) -> dict[str, str]:
+    """Why some get none. A certificate cannot be revoked, and has all of a name's rights."""
+    ours = set(map(name_of, memberships(site).values()))
+    wide = [
+        each for each in site.live.list(RBAC, "ClusterRoleBinding") if name_of(each) not in ours
+    ]
+    wide += (
+        each
+        for each in site.live.list(RBAC, "RoleBinding")
+        if SYSTEM_NAMESPACE.fullmatch(namespace_of(each))
+    )
+    bound = {member: f"{b['kind']} {name_of(b)}" for b in wide for member in subjects(b)}
+    reasons = {}
+    for user in users:
+        if user.lower().startswith("system:"):
+            reasons[user] = "names that start with `system:` are Kubernetes' own"
+        elif binding := bound.get(Subject("User", user)):
+            reasons[user] = f"the {binding} gives that name rights beyond its teams"
+        elif len(user.encode()) > _COMMON_NAME_BYTES:
+            reasons[user] = f"a certificate's name has at most {_COMMON_NAME_BYTES} bytes"
+    return reasons
+
+
+def sign(client: Client, user: str, seconds: int) -> Certificate:
+    """It names no group. The key never leaves this machine."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, user)])
+    asked = x509.CertificateSigningRequestBuilder().subject_name(name).sign(key, hashes.SHA256())
+    spec = {
+        "request": _encoded(asked.public_bytes(Encoding.PEM)),
+        "signerName": "kubernetes.io/kube-apiserver-client",
+        "usages": ["digital signature", "client auth"],
+        "expirationSeconds": seconds,
+    }
+    head = {"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest"}
+    request = client.create({**head, "metadata": {"generateName": "mlrack-member-"}, "spec": spec})
+    try:
+        approval = {"type": "Approved", "status": "True", "reason": "DeclaredMember"}
+        client.patch(request, {"status": {"conditions": [approval]}}, subresource="approval")
+        pem = _signed(client, request)
+    finally:
+        client.delete(request)
+    return Certificate(pem, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+
+
+def check_accepted(client: Client, certificate: Certificate) -> None:
+    """A front such as Rancher's passes no client certificate on."""
+    login = Login(lambda: Proof(pair=(certificate.pem, certificate.key)))
+    theirs = replace(client.transport.credentials, login=login, impersonation=())
+    try:
+        Client(theirs, dial=client.transport.dial).transport.request("GET", "/api")
+    except ApiError:
+        raise MlrackError(
+            f"{theirs.server} does not accept the certificates that its cluster signs.",
+            "Use a kubeconfig that leads straight to the API server, or use single sign-on.",
+        ) from None
+
+
+def members_cluster(client: Client, server: str | None) -> Obj:
+    """The cluster's entry in a kubeconfig."""
+    own = client.transport.credentials
+    if not (server := server or own.server) or (server == own.server and is_loopback(server)):
+        server = next((url for url in _advertised(client) if not is_loopback(url)), server)
+    root = client.get("v1", "ConfigMap", "kube-root-ca.crt", "default") if own.insecure else None
+    authority = dig(root, "data", "ca.crt", default="").encode() or own.authority
+    entry = {"server": server}
+    entry |= {"certificate-authority-data": _encoded(authority)} if authority else {}
+    # The server's certificate may lack the members' address, but has the name that we checked.
+    if (checked := own.server_name or urlsplit(own.server).hostname) != urlsplit(server).hostname:
+        entry["tls-server-name"] = str(checked)
+    return entry
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ip_address(host).is_loopback or ip_address(host).is_unspecified
+    except ValueError:
+        return host == "localhost"
+
+
+def kubeconfig(cluster: Obj, user: str, teams: list[str], certificate: Certificate) -> Obj:
+    """With a context for each team. The first is the default."""
+    proof = {"client-certificate-data": certificate.pem, "client-key-data": certificate.key}
+    context = {"cluster": "mlrack", "user": user}
+    return {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "mlrack", "cluster": cluster}],
+        "users": [{"name": user, "user": {key: _encoded(pem) for key, pem in proof.items()}}],
+        "contexts": [{"name": team, "context": {**context, "namespace": team}} for team in teams],
+        "current-context": teams[0],
+    }
+
+
+def _signed(client: Client, request: Obj) -> bytes:
+    deadline = time.monotonic() + _SIGNING_SECONDS
+    while not (pem := dig(live := client.reread(request), "status", "certificate")):
+        refusal = condition(live, "Failed") or condition(live, "Denied")
+        if refusal or time.monotonic() > deadline:
+            raise MlrackError(
+                f"The cluster has not signed the certificate. {refusal.get('message', '')}".strip(),
+                "kube-controller-manager needs --cluster-signing-key-file for that.",
+            )
+        time.sleep(0.05)
+    return base64.b64decode(pem)
+
+
+def _advertised(client: Client) -> list[str]:
+    found = client.get("discovery.k8s.io/v1", "EndpointSlice", "kubernetes", "default")
+    hosts = (host for each in dig(found, "endpoints", default=[]) for host in each["addresses"])
+    port = dig(next(iter(dig(found, "ports", default=[])), None), "port")
+    return [f"https://{f'[{host}]' if ':' in host else host}:{port}" for host in hosts]
+
+
+def _encoded(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,163 @@
+"""Who holds the GPUs and who waits, as far as the caller may see."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mlrack.kube.amounts import flavors
+from mlrack.kube.client import Client
+from mlrack.kube.jobs import is_finished
+from mlrack.kube.nodes import drain_state
+from mlrack.kube.objects import Obj, condition, dig, is_true, labels, name_of, namespace_of, owners
+from mlrack.kube.pods import UNFINISHED
+from mlrack.kube.quantity import parse_quantity
+from mlrack.kube.rights import sees_all_namespaces
+from mlrack.kube.transport import ApiError
+from mlrack.tasks.gpu_operator.devices import gpu_resources, held_by, why_closed
+from mlrack.tasks.kueue.flavors import PRODUCT, model_of
+
+FORMAT = 1
+_KUEUE = "kueue.x-k8s.io/"
+
+
+@dataclass
+class _View:
+    client: Client
+    #: None where the caller sees all.
+    namespace: str | None
+    hidden: list[str] = field(default_factory=list)
+
+    def list(self, api: str, kind: str, *, fields: str = "") -> list[Obj]:
+        try:
+            return self.client.list(api, kind, self.namespace, fields=fields)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            self.hidden.append(kind)
+            return []
+
+
+def read_status(client: Client, namespace: str) -> Obj:
+    """`namespace` is what is looked at where the caller may not see all."""
+    view = _View(client, None if sees_all_namespaces(client) else namespace)
+    pods = [pod for pod in view.list("v1", "Pod", fields=UNFINISHED) if held_by(pod["spec"])]
+    queues = {name_of(queue): queue for queue in view.list(_KUEUE, "ClusterQueue")}
+    workloads = [each for each in view.list(_KUEUE, "Workload") if not is_finished(each)]
+    return {
+        "format": FORMAT,
+        "namespace": view.namespace,
+        "nodes": list(_nodes(view, pods)),
+        "queues": [row for queue in queues.values() for row in _quotas(queue)],
+        "teams": list(_teams(view, pods, queues)),
+        "waiting": [*_queued(view, workloads), *_unplaced(pods)],
+        "hidden": view.hidden,
+    }
+
+
+def _nodes(view: _View, pods: list[Obj]) -> Iterator[Obj]:
+    holders = defaultdict[str, Counter[str]](Counter)
+    for pod in pods:
+        holders[pod["spec"].get("nodeName")][namespace_of(pod)] += held_by(pod["spec"]).total()
+    for node in view.list("v1", "Node"):
+        if gpu_resources(node, "capacity") or PRODUCT in labels(node):
+            held = holders[name_of(node)]
+            yield {
+                "name": name_of(node),
+                "model": model_of(labels(node).get(PRODUCT, "")),
+                "gpus": sum(gpu_resources(node).values()),
+                "used": None if view.namespace else held.total(),
+                "holders": dict(held.most_common()),
+                "state": drain_state(node) or why_closed(node).removeprefix("it is ") or "ready",
+            }
+
+
+def _quotas(queue: Obj) -> Iterator[Obj]:
+    def gpus(flavor: Obj | None, key: str) -> int:
+        resources = dig(flavor, "resources", default=[])
+        amounts = (each.get(key, 0) for each in resources if each["name"].startswith("nvidia.com/"))
+        return int(sum(map(parse_quantity, amounts)))
+
+    usage = {each["name"]: each for each in dig(queue, "status", "flavorsReservation", default=[])}
+    for flavor in flavors(queue):
+        row = {
+            "used": gpus(usage.get(flavor["name"]), "total"),
+            "promised": gpus(flavor, "nominalQuota"),
+            "may_borrow": gpus(flavor, "borrowingLimit"),
+        }
+        if any(row.values()):
+            yield {"name": name_of(queue), "flavor": flavor["name"], **row}
+
+
+def _teams(view: _View, pods: list[Obj], queues: dict[str, Obj]) -> Iterator[Obj]:
+    """Also other namespaces that hold GPUs. `used` counts pods, queued or not."""
+    used = Counter[str]()
+    for pod in (pod for pod in pods if pod["spec"].get("nodeName")):
+        used[namespace_of(pod)] += held_by(pod["spec"]).total()
+    quotas = view.list("v1", "ResourceQuota", fields="metadata.name=team-quota")
+    hard = {namespace_of(q): dig(q, "spec", "hard", "requests.nvidia.com/gpu") for q in quotas}
+    own = {name[5:]: list(_quotas(queue)) for name, queue in queues.items() if name[:5] == "team-"}
+    for name in sorted({*used, *hard, *own}):
+        sums = {
+            k: sum(row[k] for row in own.get(name, ())) for k in ("used", "promised", "may_borrow")
+        }
+        if view.namespace in (None, name):
+            sums["used"] = used[name]
+        if name not in own:
+            limit = hard.get(name) and int(parse_quantity(hard[name]))
+            yield {"name": name, **sums, "promised": limit}
+        else:
+            yield {"name": name, **sums}
+
+
+def _queued(view: _View, workloads: list[Obj]) -> Iterator[Obj]:
+    """Kueue tries the higher priority first, then the one that has waited longer."""
+    local = view.list(_KUEUE, "LocalQueue")
+    targets = {(namespace_of(q), name_of(q)): dig(q, "spec", "clusterQueue") for q in local}
+    waiting = (each for each in workloads if not is_true(each, "QuotaReserved"))
+    places = Counter[str]()
+    for workload in sorted(
+        waiting, key=lambda w: (-dig(w, "spec", "priority", default=0), _since(w))
+    ):
+        spec, namespace = workload["spec"], namespace_of(workload)
+        if spec.get("active") is False:
+            continue
+        queue = targets.get((namespace, spec.get("queueName"))) or ""
+        places[queue] += 1
+        # Other namespaces' jobs may be ahead in any queue but the team's own.
+        is_known = queue and (not view.namespace or queue == f"team-{namespace}")
+        owner = next(iter(owners(workload)), {"kind": "Workload", "name": name_of(workload)})
+        sizes = ((s.get("count", 1), held_by(s["template"]["spec"])) for s in spec["podSets"])
+        yield {
+            "job": f"{owner['kind']}/{namespace}/{owner['name']}",
+            "queue": queue or spec.get("queueName"),
+            "place": places[queue] if is_known else None,
+            "gpus": sum(count * held.total() for count, held in sizes),
+            "since": _since(workload),
+            "reason": _plain(condition(workload, "QuotaReserved").get("message", "")),
+        }
+
+
+def _unplaced(pods: list[Obj]) -> Iterator[Obj]:
+    for pod in pods:
+        if not pod["spec"].get("nodeName") and not pod["spec"].get("schedulingGates"):
+            yield {
+                "job": f"Pod/{namespace_of(pod)}/{name_of(pod)}",
+                "queue": None,
+                "place": None,
+                "gpus": held_by(pod["spec"]).total(),
+                "since": pod["metadata"]["creationTimestamp"],
+                "reason": condition(pod, "PodScheduled").get("message") or "not scheduled yet",
+            }
+
+
+def _since(workload: Obj) -> str:
+    return str(workload["metadata"]["creationTimestamp"])
+
+
+def _plain(said: str) -> str:
+    if short := re.findall(r"unused quota for (\S+) in flavor (\S+), (\S+) more needed", said):
+        return "; ".join(f"needs {more} more {name} of {flavor}" for name, flavor, more in short)
+    if "maximum capacity" in said:
+        return "never: it asks for more than the queue's whole quota"
+    return said.rpartition("to pod set ")[2] or "its turn has not come"

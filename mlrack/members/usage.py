@@ -1,0 +1,129 @@
+"""GPU hours and utilisation by team, from Prometheus, minute by minute."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from urllib.parse import urlencode
+
+import urllib3
+
+from mlrack.errors import MlrackError
+from mlrack.kube import forward
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, Ref, dig, is_true, name_of, namespace_of
+from mlrack.tasks.common.prometheus import API, chosen_prometheus
+from mlrack.tasks.monitoring import queries
+
+#: Given a path with its query: the answer's status and body.
+Get = Callable[[str], tuple[int, bytes]]
+#: From and to, in seconds since 1970.
+Span = tuple[int, int]
+
+MAX_DAYS = 3660
+# A day's samples stay well within Prometheus's limit for one query.
+_MINUTE, _DAY = 60, 86400
+_PORT = 9090
+
+
+@dataclass
+class TeamUsage:
+    """In GPU minutes."""
+
+    held: float = 0
+    measured: float = 0
+    working: float = 0
+
+    @property
+    def gpu_hours(self) -> float:
+        return round(self.held / 60, 2)
+
+    @property
+    def utilisation(self) -> float | None:
+        """In percent, of the time that DCGM tells of."""
+        return round(100 * self.working / self.measured, 1) if self.measured else None
+
+
+@dataclass
+class Usage:
+    teams: dict[str, TeamUsage] = field(default_factory=lambda: defaultdict(TeamUsage))
+    no_data: list[Span] = field(default_factory=list)
+    #: Beyond those: where GPUs were held, and DCGM told of none.
+    no_utilisation: list[Span] = field(default_factory=list)
+
+
+def read_usage(get: Get, span: Span) -> Usage:
+    """`span` is in whole minutes. A sample stands for the minute before it."""
+    usage, sums = Usage(), {"held": queries.HELD, "measured": queries.MEASURED}
+    for start in range(*span, _DAY):
+        end = min(start + _DAY, span[1])
+        minutes = set(range(start + _MINUTE, end + 1, _MINUTE))
+        seen = _minutes(get, "count(kube_node_info)", start, end)
+        _extend(usage.no_data, minutes - seen)
+        if not seen:
+            continue
+        unmeasured = f"count({queries.HELD}) unless count({queries.MEASURED})"
+        _extend(usage.no_utilisation, _minutes(get, unmeasured, start, end))
+        for name, query in (sums | {"working": queries.WORKING}).items():
+            # A second short, since Prometheus 2 counts both ends of a range and 3 only one.
+            total = f"sum_over_time(({query})[{end - start - 1}s:1m])"
+            for series in _ask(get, "query", query=total, time=end):
+                team = usage.teams[series["metric"].get("namespace", "")]
+                setattr(team, name, getattr(team, name) + float(series["value"][1]))
+    return usage
+
+
+def in_cluster(client: Client) -> Get:
+    if not (prometheus := chosen_prometheus(client.list(API, "Prometheus"))):
+        remedy = "Set `monitoring_enabled = True` and deploy, or give --prometheus URL."
+        raise MlrackError("The cluster has no Prometheus.", remedy)
+    selector = f"operator.prometheus.io/name={name_of(prometheus)}"
+    pods = client.list("v1", "Pod", namespace_of(prometheus), labels=selector)
+    if not (pod := next((pod for pod in pods if is_true(pod, "Ready")), None)):
+        raise MlrackError(
+            f"No pod of {Ref.of(prometheus)} is ready.", "`mlrack doctor` may say why."
+        )
+    prefix = dig(prometheus, "spec", "routePrefix", default="").rstrip("/")
+    return lambda path: forward.request(client, pod, _PORT, "GET", prefix + path)
+
+
+def at_url(url: str) -> Get:
+    def get(path: str) -> tuple[int, bytes]:
+        try:
+            answer = urllib3.request("GET", url.rstrip("/") + path, retries=False, timeout=150)
+        except urllib3.exceptions.HTTPError as error:
+            cause = f"No answer from --prometheus: {type(error).__name__}."
+            raise MlrackError(cause, "Give a URL such as http://localhost:9090.") from None
+        return answer.status, answer.data
+
+    return get
+
+
+def _ask(get: Get, verb: str, **parameters: object) -> list[Obj]:
+    status, body = get(f"/api/v1/{verb}?{urlencode(parameters)}")
+    try:
+        answer = json.loads(body)
+    except ValueError:
+        answer = None
+    if (result := dig(answer, "data", "result")) is None:
+        said = dig(answer, "error", default=f"HTTP {status}, and not its API's answer")
+        raise MlrackError(f"Prometheus says: {said}.", "See that it runs, and try again.")
+    return list(result)
+
+
+def _minutes(get: Get, query: str, start: int, end: int) -> set[int]:
+    found = _ask(get, "query_range", query=query, start=start + _MINUTE, end=end, step=_MINUTE)
+    return {int(moment) for series in found for moment, _ in series["values"]}
+
+
+def _extend(spans: list[Span], minutes: set[int]) -> None:
+    for start, end in _runs(minutes):
+        joins = spans and spans[-1][1] == start
+        spans.append((spans.pop()[0] if joins else start, end))
+
+
+def _runs(minutes: set[int]) -> Iterator[Span]:
+    for _, run in groupby(enumerate(sorted(minutes)), lambda each: each[1] - each[0] * _MINUTE):
+        ends = [minute for _, minute in run]
+        yield ends[0] - _MINUTE, ends[-1]

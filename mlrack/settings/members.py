@@ -1,0 +1,74 @@
+"""Who can be in a team: an email, `user:NAME` or `group:NAME`."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, model_validator
+
+from mlrack.settings.types import Model
+
+Role = Literal["admin", "edit", "view"]
+
+# Leaves room for the rest of an object's name.
+_LENGTH = 200
+# Istio would take a star for a wildcard.
+_EMAIL = re.compile(r"[^\s@*]+@[^\s@*]+")
+_KINDS = ("user", "group")
+
+
+class Subject(NamedTuple):
+    """A member, as RBAC names one."""
+
+    kind: str
+    name: str
+
+
+def subject_of(member: str) -> Subject:
+    kind, _, name = member.partition(":")
+    return Subject(kind.title(), name) if kind in _KINDS else Subject("User", member)
+
+
+def check_email(text: str) -> str:
+    if not (_EMAIL.fullmatch(text) and text.isprintable()):
+        raise ValueError("it is not an email address")
+    if len(text) > _LENGTH:
+        raise ValueError(f"it is longer than {_LENGTH} characters")
+    return text
+
+
+def check_member(text: str) -> str:
+    """Gives each member one spelling."""
+    kind, name = subject_of(text)
+    if name == text and "@" not in text:
+        raise ValueError("it is not an email address. Write others as `user:NAME` or `group:NAME`")
+    if name == text or (kind == "User" and _EMAIL.fullmatch(name)):
+        check_email(name)
+    elif not (0 < len(name) <= _LENGTH and name.isprintable()) or re.search(r"^ | $|\*", name):
+        raise ValueError(f"it is not a name of up to {_LENGTH} characters")
+    if name != text and name.lower().startswith("system:"):
+        raise ValueError("names that start with `system:` are Kubernetes' own")
+    plain = kind == "User" and _EMAIL.fullmatch(name) and subject_of(name).name == name
+    return name if plain else text
+
+
+Email = Annotated[str, AfterValidator(check_email)]
+MemberName = Annotated[str, AfterValidator(check_member)]
+
+
+class Contributor(Model):
+    email: MemberName
+    """The user's name, exactly as the cluster knows it. For a name that is no email, or a group,
+    write the key `user` or `group` in its place."""
+    role: Role = "edit"
+    """`admin` has the owner's rights. `view` can neither start anything nor read Secrets."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_forms(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"email": value}
+        kinds = value.keys() & {*_KINDS, "email"} if isinstance(value, dict) else set()
+        if len(kinds) == 1 and isinstance(value[kind := kinds.pop()], str) and kind != "email":
+            rest = {key: item for key, item in value.items() if key != kind}
+            return {**rest, "email": f"{kind}:{value[kind]}"}
+        return value

@@ -1,0 +1,32 @@
+"""A Prometheus Operator that the cluster has already, and what its Prometheus looks for."""
+
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, Ref, dig, labels
+from mlrack.lifecycle.programs import container_running
+from mlrack.site import Site
+
+API = "monitoring.coreos.com/v1"
+
+
+def foreign_operator(site: Site) -> Obj | None:
+    deployments = site.live.list("apps/v1", "Deployment")
+    operators = [each for each in deployments if container_running(each, ["*prometheus-operator"])]
+    ours = any(COMPONENT in labels(each) for each in operators)
+    return None if ours or not site.live.serves(API, "Prometheus") else next(iter(operators), None)
+
+
+def chosen_prometheus(found: list[Obj]) -> Obj:
+    """Ours, or else the first. Empty where there is none."""
+    return min(found, key=lambda each: (COMPONENT not in labels(each), Ref.of(each)), default={})
+
+
+def foreign_prometheus(site: Site) -> Obj:
+    return chosen_prometheus(site.live.list(API, "Prometheus") if foreign_operator(site) else [])
+
+
+def labels_for(site: Site, selector: str) -> dict[str, str]:
+    """What an object needs for that selector of the Prometheus to find it."""
+    wanted = dig(foreign_prometheus(site), "spec", selector, default={})
+    rules = (r for r in wanted.get("matchExpressions") or [] if r["operator"] in ("In", "Exists"))
+    by_rules = {rule["key"]: next(iter(rule.get("values") or []), "true") for rule in rules}
+    return {"mlrack/monitoring": "true", **by_rules, **(wanted.get("matchLabels") or {})}

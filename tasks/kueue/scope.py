@@ -1,0 +1,41 @@
+"""What Kueue's webhooks are shown. All else goes on while Kueue is down."""
+
+import json
+
+from mlrack.kube.objects import Obj, ensure
+
+from .lifecycle import GROUP
+
+QUEUE_LABEL = f"{GROUP}/queue-name"
+#: By API group: the jobs that Kueue holds back whole.
+HELD_KINDS = {
+    "batch": ["Job"],
+    "jobset.x-k8s.io": ["JobSet"],
+    "trainer.kubeflow.org": ["TrainJob"],
+    "kubeflow.org": ["PyTorchJob", "TFJob", "PaddleJob", "XGBoostJob", "JAXJob"],
+}
+#: In CEL, of a pod. A GPU is always among the limits.
+ASKS_FOR_GPUS = (
+    "(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, "
+    "c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/')))"
+)
+
+
+def scope(configuration: Obj, bound: list[str]) -> None:
+    """Jobs that name a queue, and in the `bound` namespaces those that it is to give one."""
+    held = {f"{kind.lower()}s" for kinds in HELD_KINDS.values() for kind in kinds}
+    for webhook in configuration["webhooks"]:
+        rules = webhook.get("rules", [])
+        if all(rule.get("apiGroups") == [GROUP] for rule in rules):
+            continue
+        resources = {name for rule in rules for name in rule.get("resources", [])}
+        gives_queues = configuration["kind"].startswith("Mutating") and resources <= {*held, "pods"}
+        if bound and gives_queues:
+            unlabelled = f"request.namespace in {json.dumps(sorted(bound))}"
+            unlabelled += f" && {ASKS_FOR_GPUS}" if "pods" in resources else ""
+            labelled = f"object.metadata.?labels[?'{QUEUE_LABEL}'].hasValue()"
+            condition = {"name": "mlrack-queued", "expression": f"{labelled} || {unlabelled}"}
+            webhook.setdefault("matchConditions", []).append(condition)
+        else:
+            expressions = ensure(webhook, "objectSelector").setdefault("matchExpressions", [])
+            expressions.append({"key": QUEUE_LABEL, "operator": "Exists"})

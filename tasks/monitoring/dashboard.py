@@ -1,0 +1,79 @@
+"""The one dashboard: GPUs, teams and queues, a row each."""
+
+from mlrack.kube.objects import Obj
+
+from . import queries
+
+_WAIT = "sum by (cluster_queue) (increase(kueue_admission_wait_time_seconds_{}[6h]))"
+#: Title, unit, and the queries by legend.
+_ROWS = (
+    (
+        (
+            "GPUs",
+            "none",
+            {"offered": f"sum({queries.OFFERED_BY_NODE})", "held": f"sum({queries.HELD})"},
+        ),
+        ("Utilisation by GPU", "percentunit", {"{{node}} {{gpu}}": queries.ACTIVE_BY_GPU}),
+        ("Memory by GPU", "mbytes", {"{{node}} {{gpu}}": queries.MEMORY_BY_GPU}),
+    ),
+    (
+        ("GPUs held by team", "none", {"{{namespace}}": queries.HELD}),
+        (
+            "Utilisation by team",
+            "percentunit",
+            {"{{namespace}}": f"{queries.WORKING} / {queries.MEASURED}"},
+        ),
+        (
+            "GPUs held but idle",
+            "none",
+            {"{{namespace}}/{{pod}}": f"{queries.HELD_BY_POD} and {queries.ACTIVE_BY_POD} < 0.02"},
+        ),
+    ),
+    (
+        (
+            "GPUs by queue",
+            "none",
+            {
+                "{{cluster_queue}} admitted": queries.of_queues("resource_usage"),
+                "{{cluster_queue}} promised": queries.of_queues("nominal_quota"),
+            },
+        ),
+        ("Waiting jobs", "none", {"{{queue}}": queries.WAITING_BY_QUEUE}),
+        (
+            "Mean wait over 6 hours",
+            "s",
+            {"{{cluster_queue}}": f"{_WAIT.format('sum')} / {_WAIT.format('count')}"},
+        ),
+    ),
+)
+
+
+def dashboard() -> Obj:
+    source = {"type": "prometheus", "uid": "${datasource}"}
+    panels = [
+        {
+            "id": 3 * row + column + 1,
+            "type": "timeseries",
+            "title": title,
+            "datasource": source,
+            "gridPos": {"x": 8 * column, "y": 8 * row, "w": 8, "h": 8},
+            "fieldConfig": {"defaults": {"unit": unit, "min": 0}, "overrides": []},
+            "targets": [
+                {"refId": "AB"[index], "expr": query, "legendFormat": legend}
+                for index, (legend, query) in enumerate(targets.items())
+            ],
+        }
+        for row, three in enumerate(_ROWS)
+        for column, (title, unit, targets) in enumerate(three)
+    ]
+    return {
+        "uid": "mlrack",
+        "title": "GPUs, teams and queues",
+        "schemaVersion": 39,
+        "time": {"from": "now-24h", "to": "now"},
+        "refresh": "1m",
+        "templating": {
+            "list": [{"name": "datasource", "type": "datasource", "query": "prometheus"}]
+        },
+        "panels": panels,
+    }

@@ -1,0 +1,108 @@
+"""Prometheus, Alertmanager and Grafana from kube-prometheus, with our monitors and alerts."""
+
+from collections.abc import Iterator
+
+from mlrack import pins, preflight
+from mlrack.component import Rules
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.errors import Problem, caution
+from mlrack.kube.gates import ConditionTrue
+from mlrack.kube.objects import Obj, Ref, dig, named, namespace_of
+from mlrack.kube.selectors import matches
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.preflight.neighbours import use_theirs
+from mlrack.settings import Settings
+from mlrack.settings.monitoring import MONITORING_NAMESPACE as NAMESPACE
+from mlrack.site import Site
+from mlrack.stack import kubeflow
+from mlrack.tasks.common.prometheus import API, foreign_operator, foreign_prometheus, labels_for
+
+from . import queries
+from .stack import ADMIN, SERVERS, adjusted, claim_problems
+
+#: By component, the namespace that is scraped.
+_SCRAPED = {"gpu_operator": "gpu-operator", "kueue": "kueue-system", "volcano": "volcano-system"}
+
+
+class _Rules(Rules):
+    main = "prometheus-operator"
+    # The GPU Operator makes these wherever it finds their CRD, and they would keep that there.
+    runtime_objects = tuple(
+        named(API, "ServiceMonitor", name, "gpu-operator")
+        for name in ("gpu-operator", "nvidia-dcgm-exporter")
+    )
+
+
+def _version(settings: Settings) -> str:
+    number = (settings.monitoring_version or pins.versions("monitoring")[-1]).removeprefix("v")
+    return f"v{number}" if number[0].isdigit() else settings.monitoring_version or ""
+
+
+def _directions(site: Site) -> Iterator[str]:
+    if not foreign_operator(site):
+        forward = f"kubectl -n {NAMESPACE} port-forward service/grafana 3000"
+        yield (
+            f"Grafana: run `{forward}`, then open http://localhost:3000. The Secret "
+            f"{NAMESPACE}/{ADMIN} has the password of admin."
+        )
+
+
+@component(
+    "monitoring",
+    "Monitoring",
+    sources=("monitoring-crds", "monitoring"),
+    version=_version,
+    rules=_Rules(),
+    notes=_directions,
+)
+def install(site: Site) -> None:
+    if operator := foreign_operator(site):
+        use_theirs("Prometheus Operator", Ref.of(operator))
+        preflight.check(_overlooked, site)
+        kubernetes.apply("monitors and rules", _ours(site, foreign_prometheus(site) or operator))
+        return
+    services, resources = split_custom_resources(adjusted(site, manifests(site)))
+    servers = [obj for obj in resources if obj["kind"] in SERVERS]
+    prometheus = next((obj for obj in servers if obj["kind"] == "Prometheus"), services[-1])
+    preflight.check(claim_problems, site)
+    kubernetes.apply("services", services)
+    kubernetes.wait("it serves", READY)
+    kubernetes.apply("servers, monitors and rules", resources + _ours(site, prometheus))
+    kubernetes.wait("the servers are available", ConditionTrue(servers, "Available"))
+
+
+def _ours(site: Site, prometheus: Obj) -> list[Obj]:
+    """In the namespace of that Prometheus, which always looks there."""
+    home = namespace_of(prometheus)
+    monitors = site.render(
+        "monitoring/monitors.yaml.j2",
+        namespace=home,
+        labels=labels_for(site, "serviceMonitorSelector"),
+        scraped={name: namespace for name, namespace in _SCRAPED.items() if site.enabled(name)},
+        account=dig(prometheus, "spec", "serviceAccountName"),
+    )
+    marks = labels_for(site, "ruleSelector")
+    return monitors + site.render(
+        "monitoring/alerts.yaml.j2", namespace=home, labels=marks, q=queries
+    )
+
+
+def _overlooked(site: Site) -> Iterator[Problem]:
+    if not (prometheus := foreign_prometheus(site)):
+        cause = "The cluster's Prometheus Operator runs no Prometheus, so nothing is scraped."
+        yield caution("monitoring", cause, "Give it one, and deploy again.")
+        return
+    spec, home = prometheus["spec"], namespace_of(prometheus)
+    wanted = [("rule", home), ("serviceMonitor", home)]
+    wanted += [("serviceMonitor", _SCRAPED["gpu_operator"])] * site.enabled("gpu_operator")
+    for kind, namespace in wanted:
+        marks = dig(kubeflow.namespaces(site).get(namespace), "metadata", "labels", default={})
+        marks, where = (
+            {"kubernetes.io/metadata.name": namespace, **marks},
+            f"{kind}NamespaceSelector",
+        )
+        looks_there = matches(spec[where], marks) if where in spec else namespace == home
+        if not looks_there or f"{kind}Selector" not in spec:
+            cause = f"{Ref.of(prometheus)} takes no {kind}s from {namespace}, and so lacks ours."
+            yield caution("monitoring", cause, f"Widen its {kind}Selector or {where}.")

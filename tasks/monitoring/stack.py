@@ -1,0 +1,116 @@
+"""kube-prometheus, cut down to what a lab can keep for a term, and given a claim and a password."""
+
+import json
+import secrets
+from collections.abc import Iterator
+
+from mlrack.errors import Problem
+from mlrack.kube.objects import Obj, dig, ensure, labels, name_of, namespace_of, select
+from mlrack.kube.quantity import parse_quantity
+from mlrack.settings.monitoring import MONITORING_NAMESPACE as NAMESPACE
+from mlrack.site import Site
+from mlrack.tasks.common.editing import PRIVILEGED
+from mlrack.tasks.gpu_operator.placement import placed
+from mlrack.tasks.local_path.lifecycle import CLASS as LOCAL_PATH
+from mlrack.tasks.local_path.main import other_default_class
+
+from .dashboard import dashboard
+
+ADMIN = "grafana-admin"
+SERVERS = ("Prometheus", "Alertmanager")
+#: The name that the operator's StatefulSet gives it. Made first, it is ours to keep and to grow.
+CLAIM = "prometheus-k8s-db-prometheus-k8s-0"
+
+# The adapter would displace metrics-server. Kubernetes' own series would be most of the data.
+_DROPPED = """
+    blackbox-exporter prometheus-adapter
+    apiserver coredns kube-controller-manager kube-scheduler kubelet
+"""
+_DASHBOARD = "grafana-dashboard-"
+
+
+def adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
+    objects = [obj for obj in objects if _is_kept(obj)]
+    for namespace in select(objects, "Namespace"):
+        ensure(namespace, "metadata", "labels").update(PRIVILEGED)  # For the node exporter.
+    for operator in select(objects, "Deployment", "prometheus-operator"):
+        main = operator["spec"]["template"]["spec"]["containers"][0]
+        main["args"] = [word for word in main.get("args", []) if not word.startswith("--kubelet-")]
+    for grafana in select(objects, "Deployment", "grafana"):
+        _adjust_grafana(grafana["spec"]["template"]["spec"])
+    for server in (obj for obj in objects if obj["kind"] in SERVERS):
+        _adjust_server(site, server)
+    own = site.render(
+        "monitoring/data.yaml.j2",
+        namespace=NAMESPACE,
+        admin=ADMIN,
+        password=secrets.token_hex(16),
+        claim=CLAIM,
+        size=site.settings.monitoring_storage_size,
+        storage_class=_storage_class(site),
+        dashboard=json.dumps(dashboard(), indent=1),
+    )
+    return placed(site, objects + own)
+
+
+def claim_problems(site: Site) -> Iterator[Problem]:
+    known = set(map(name_of, site.live.list("storage.k8s.io/v1", "StorageClass")))
+    known |= {LOCAL_PATH} if site.enabled("local_path") else set()
+    if (wanted := _storage_class(site)) not in known and not _live_claim(site):
+        yield Problem(
+            "monitoring_storage_class",
+            f"There is no StorageClass {wanted}, so Prometheus's claim would stay Pending.",
+            f"Set it to one of: {', '.join(sorted(known)) or 'none'}.",
+        )
+
+
+def _is_kept(obj: Obj) -> bool:
+    return not (
+        labels(obj).get("app.kubernetes.io/name") in _DROPPED.split()
+        # These would report what is dropped as down.
+        or name_of(obj) == "kubernetes-monitoring-rules"
+        or name_of(obj).startswith(_DASHBOARD)
+        or namespace_of(obj) not in ("", NAMESPACE)
+        or obj["kind"] == "PodDisruptionBudget"  # With one replica, it would block a drain.
+    )
+
+
+def _adjust_grafana(pod: Obj) -> None:
+    main, ours = pod["containers"][0], f"{_DASHBOARD}mlrack"
+    for holder, key in ((pod, "volumes"), (main, "volumeMounts")):
+        holder[key] = [each for each in holder.get(key, []) if _DASHBOARD not in each["name"]]
+    pod["volumes"].append({"name": ours, "configMap": {"name": ours}})
+    main["volumeMounts"].append(
+        {"name": ours, "mountPath": "/grafana-dashboard-definitions/0/mlrack"}
+    )
+    source = {"secretKeyRef": {"name": ADMIN, "key": "password"}}
+    main.setdefault("env", []).append({"name": "GF_SECURITY_ADMIN_PASSWORD", "valueFrom": source})
+
+
+def _adjust_server(site: Site, server: Obj) -> None:
+    spec, settings, pod = server["spec"], site.settings, dict[str, list[Obj]]()
+    spec["replicas"] = 1
+    spec["imagePullPolicy"] = settings.image_pull_policy
+    spec["imagePullSecrets"] = [{"name": name} for name in settings.image_pull_secrets] or None
+    if server["kind"] == "Prometheus":
+        # A claim that could not grow keeps its size.
+        live = dig(_live_claim(site), "spec", "resources", "requests", "storage")
+        size = min(
+            parse_quantity(each) for each in (live, settings.monitoring_storage_size) if each
+        )
+        spec["retention"] = settings.monitoring_retention
+        spec["retentionSize"] = f"{int(size) * 4 // 5 >> 20 or 1}MiB"
+        asked = {"requests": {"storage": settings.monitoring_storage_size}}
+        claim = {"storageClassName": _storage_class(site), "resources": asked}
+        spec["storage"] = {"volumeClaimTemplate": {"spec": claim}}
+        pod["volumes"] = [{"persistentVolumeClaim": {"claimName": CLAIM}}]
+    placed(site, [{**server, "kind": "StatefulSet", "spec": {"template": {"spec": pod}}}])
+    spec |= {key: value for key, value in pod.items() if key != "volumes"}
+
+
+def _storage_class(site: Site) -> str:
+    return site.settings.monitoring_storage_class or other_default_class(site) or LOCAL_PATH
+
+
+def _live_claim(site: Site) -> Obj | None:
+    return site.live.get("v1", "PersistentVolumeClaim", CLAIM, NAMESPACE)
