@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
@@ -123,7 +124,7 @@ def _text(path: Path) -> str:
     if b"\0" in content:
         raise MlrackError("It is a workbook or UTF-16, and not text in UTF-8.", _SAVE)
     # Only the columns that we read must be UTF-8: a column of people's names often is not.
-    return content.decode("utf-8-sig", errors="replace")
+    return unicodedata.normalize("NFKC", content.decode("utf-8-sig", errors="replace"))
 
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -132,14 +133,21 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
         rows = _rows(text, separator)
         for _, header in islice(rows, _TITLE_ROWS):
             if columns := _columns(header):
-                for number, row in rows:
-                    if row != header:
-                        row += [""] * (len(header) - len(row))
-                        yield number, {name: row[index] for name, index in columns.items()}
+                yield from ((n, _cells(n, row, columns)) for n, row in rows if row != header)
                 return
     if re.search(r"\w", text):
         remedy = "Give it a header such as `team,email,role`."
         raise MlrackError("No row has the headings `team`, and `email` or `user`.", remedy)
+
+
+def _cells(number: int, row: list[str], columns: dict[str, int]) -> dict[str, str]:
+    unread = (cell.lower() for index, cell in enumerate(row) if index not in columns.values())
+    if "role" not in columns and any(_ROLES.get(cell) == "view" for cell in unread):
+        # Or its viewers would silently become editors.
+        raise MlrackError(
+            f"Row {number} has a role, and no column is headed `role`.", "Head it so."
+        )
+    return {name: "".join(row[index : index + 1]) for name, index in columns.items()}
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -24,8 +24,6 @@ _PACKAGES = {
     "kube-proxy": ("kubernetes-node", KUBERNETES_VERSION),
     "mysqld": ("mysql-server", "8.4.2"),
     "mysqldump": ("mysql-client", "8.4.2"),
-    "prometheus": ("prometheus", "2.34.0"),
-    "promtool": ("prometheus", "2.34.0"),
     "weed": ("seaweedfs", "4.18"),
 }
 

@@ -39,15 +39,21 @@ def cluster(request, tmp_path_factory, upstream):
         yield client
 
 
+def example(path):
+    for obj in (objects := read_documents(path)):
+        obj["metadata"].setdefault("namespace", "ml-jobs")
+    return objects
+
+
 @pytest.mark.parametrize("path", sorted(JOBS.glob("*.yaml")), ids=lambda path: path.name)
 def test_an_example_is_accepted_with_no_unknown_field(cluster, path):
-    created = [cluster.create(obj, dry_run=True) for obj in read_documents(path)]
+    created = [cluster.create(obj, dry_run=True) for obj in example(path)]
     assert created
     assert all(obj["metadata"]["uid"] for obj in created)
 
 
 def test_a_slip_in_an_example_would_be_refused(cluster):
-    [job] = read_documents(JOBS / "trainjob.yaml")
+    [job] = example(JOBS / "trainjob.yaml")
     job["spec"]["trainer"]["resourcesPerNode"]["cpu"] = "1"
     with pytest.raises(ApiError, match=r"resourcesPerNode\.cpu"):
         cluster.create(job, dry_run=True)

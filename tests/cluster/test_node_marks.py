@@ -30,7 +30,7 @@ def test_a_flavor_without_nodes_and_promises_beyond_the_shares_are_told_by_the_p
 ):
     flavors = [{"name": "gpu"}, {"name": "new", "node_labels": {"room": "nowhere"}}]
     done = mlrack(module_deployed, "plan", "inventory", flavors=flavors)
-    assert "flavor new It has no node" in " ".join(done.output.split())
+    assert "flavor new: It has no node" in " ".join(done.output.split())
     for gpus, status in ((16, 2), (17, 1)):
         data = {"gpu_sharing": [{"time_slicing": 2}], "teams": [team("vision", gpu=gpus)]}
         assert mlrack(module_deployed, "plan", "inventory", **data).returncode == status

@@ -3,15 +3,18 @@
 import re
 import subprocess
 import sys
-from itertools import zip_longest
 
 import pytest
 
+from mlrack.kube.objects import name_of, pod_specs, select
 from mlrack.pins import RELEASES
+from mlrack.yamlfile import parse_documents
 from tests.support.clusters import CHECKOUT, mlrack_writes
 from tests.support.deploying import BIN, DEPLOY, finish, start
 
 RELEASED = "a91547b"
+#: With the runtimes' /dev/shm, all that a site gets unasked.
+FOR_MEMBERS = ("mlrack-member", "mlrack-team-vision")
 TEAMS = [{"name": "vision", "owner": "owner@example.com", "quota": {"gpu": 1}}]
 NFS = {"kind": "nfs", "server": "nfs.example.com", "path": "/lab"}
 
@@ -49,7 +52,7 @@ def old_site(released, module_sandbox, tmp_path_factory):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_render_gives_the_same_objects(released, old_site, upstream, release):
+def test_render_gives_the_same_objects_but_for_those(released, old_site, upstream, release):
     render, data = (BIN / "mlrack", "render", "inventory"), {"stack_release": release}
 
     before = old_site(*released[0], *render, mirror=upstream, **data).stdout
@@ -59,20 +62,29 @@ def test_render_gives_the_same_objects(released, old_site, upstream, release):
     before = before.replace("--mysql-native-password=***", "--mysql-native-password=ON")
     before = re.sub(r"(MYSQL_ALLOW_EMPTY_PASSWORD\n +value: )'\*+'", r"\1'true'", before)
     after = old_site(*render, mirror=upstream, **data).stdout
-    lines = zip_longest(before.splitlines(), after.splitlines())
-    assert [(old, new) for old, new in lines if old != new][:5] == []
+    new = [obj for obj in parse_documents(after, "") if not name_of(obj).startswith(FOR_MEMBERS)]
+    for spec in (spec for obj in select(new, "ClusterTrainingRuntime") for spec in pod_specs(obj)):
+        for holder in (spec, *spec["containers"]):
+            for key in holder.keys() & {"volumes", "volumeMounts"}:
+                if kept := [each for each in holder.pop(key) if each["name"] != "mlrack-shm"]:
+                    holder[key] = kept
+    pairs = zip(parse_documents(before, ""), new, strict=True)
+    assert [name_of(old) for old, new in pairs if old != new] == []
 
 
-def test_its_site_and_its_cluster_deploy_with_no_write(
+def test_its_site_and_its_cluster_deploy_with_no_other_write(
     released, old_site, module_sandbox, upstream
 ):
     old_site(*released[0], *DEPLOY, mirror=upstream)
-    writes = mlrack_writes(module_sandbox)
+    before = len(mlrack_writes(module_sandbox))
 
     with_its_file = old_site(*DEPLOY, mirror=upstream).output
+    writes = mlrack_writes(module_sandbox)
     (old_site.folder / "deploy.py").write_text((CHECKOUT / "deploy.py").read_text())
     with_todays = old_site(*DEPLOY, mirror=upstream).output
 
     assert mlrack_writes(module_sandbox) == writes
-    for output in (with_its_file, with_todays):
-        assert "Notebook: kubectl" in output and "Converged: nothing was changed." in output
+    expected = (*FOR_MEMBERS, "clustertrainingruntimes", "kube-system/mlrack-")
+    assert [write for write in writes[before:] if not any(e in write for e in expected)] == []
+    assert "Notebook: kubectl" in with_its_file and "Notebook: kubectl" in with_todays
+    assert "Converged: nothing was changed." in with_todays

@@ -163,6 +163,20 @@ def test_removal_revokes_access_stops_the_queue_and_deletes_no_data(lab, client)
     assert not dig(kept, "metadata", "deletionTimestamp")
 
 
+def test_a_removed_teams_job_keeps_its_namespace_at_no_cost_to_later_runs(lab, client):
+    def requests():
+        converge(lab)
+        start = len(mlrack_requests(lab))
+        converge(lab)
+        return len(mlrack_requests(lab)) - start
+
+    usual = requests()
+    converge(lab, teams=[*TEAMS, team("gone")])
+    job = named("kubeflow.org/v1", "PyTorchJob", "result", "gone")
+    job = client.create({**job, "spec": {"pytorchReplicaSpecs": {}}})
+    assert requests() <= usual + 5 and client.reread(job)
+
+
 def test_the_last_team_to_go_loses_its_access_too(lab, client):
     client.create(claim("vision"))
     client.create(claim("speech"))

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+from mlrack.errors import MlrackError
 from mlrack.paths import cache_dir
 from mlrack.sandbox import Sandbox
 
@@ -57,6 +58,14 @@ def eventually(check, timeout=120):
             if time.monotonic() > deadline:
                 raise
         time.sleep(0.1)
+
+
+def succeeds(call):
+    """For `eventually`: the call's value, with an error for the user as a failed assert."""
+    try:
+        return call()
+    except MlrackError as error:
+        raise AssertionError(error.cause) from None
 
 
 def mlrack_requests(sandbox):

@@ -24,6 +24,7 @@ _BUILT_IN = [
     ("", "v1", "Secret", "secrets", True),
     ("", "v1", "Service", "services", True),
     ("apps", "v1", "DaemonSet", "daemonsets", True),
+    ("apps", "v1", "StatefulSet", "statefulsets", True),
     ("apiextensions.k8s.io", "v1", CRD, "customresourcedefinitions", False),
     ("node.k8s.io", "v1", "RuntimeClass", "runtimeclasses", False),
     ("storage.k8s.io", "v1", "StorageClass", "storageclasses", False),

@@ -131,6 +131,11 @@ def killed(stage):
     stage.pod(status=crashing(reason="OOMKilled"))
 
 
+@fault("shared-memory", "/dev/shm")
+def data_loader(stage):
+    stage.pod(status=failed("DataLoader worker (pid 41) is killed by signal: Bus error."))
+
+
 @fault("pod-failed", "exited with 1")
 def and_so_its_job(stage):
     job = pytorchjob(stage, queue=None, suspend=False, status=conditions("Failed", True))
@@ -177,6 +182,13 @@ def queue_full(stage):
 @fault("workload-not-admitted", "doesn't match ClusterQueue selector")
 def wrong_namespace(stage):
     workload(stage, pending("Workload namespace doesn't match ClusterQueue selector"))
+
+
+@fault("workload-not-admitted", "run for its 60 seconds")
+def past_its_run_time(stage):
+    workload(stage, conditions("Evicted", True, "DeactivatedDueToMaximumExecutionTimeExceeded"))
+    spec = {"active": False, "maximumExecutionTimeSeconds": 60}
+    stage.client.patch(stage.get("Workload", "pytorchjob-train", "ml-jobs"), {"spec": spec})
 
 
 @fault("admitted-but-suspended", "cannot start it")
