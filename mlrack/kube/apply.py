@@ -88,4 +88,6 @@ def _write(planner: Planner, diff: ObjectDiff, waiter: Waiter) -> None:
         waiter.wait([Gone(live)])
     elif diff.takeover and (live := client.reread(diff.desired)):
         client.patch(live, takeover(live, diff.ignored))
+    if diff.interim:
+        client.apply(diff.interim)
     client.apply(diff.desired)

@@ -57,6 +57,8 @@ class ObjectDiff:
     takeover: bool = False
     ignored: Sequence[Path] = ()
     warnings: tuple[str, ...] = ()
+    #: To be applied first, where the server does not take the change in one step.
+    interim: Obj | None = None
 
     @property
     def ref(self) -> Ref:
@@ -222,6 +224,11 @@ def _after_refusal(
         removed = ownership.without(live, _undeclared_strays(desired, live, ignored))
         fields = (*_declared_fields(live, desired), *_fields(live, removed))
         return ObjectDiff(desired, live, "replace", fields, note)
+    # An apply that empties a map of a custom resource leaves a null, which its schema refuses.
+    blamed = (tuple(cause.get("field", "").split(".")) for cause in error.causes)
+    if emptied := [path for path in blamed if lookup(desired, path) == {} and lookup(live, path)]:
+        interim = ownership.without(desired, emptied)
+        return replace(_dry_run(client, interim, live, ignored), desired=desired, interim=interim)
     # A field added by hand may exclude one of ours, as `value` does `valueFrom`.
     if not ownership.added_by_hand(live, ignored):
         raise error

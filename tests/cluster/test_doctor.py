@@ -19,6 +19,7 @@ from tests.support.deploying import mlrack
 from tests.support.faults import FAULTS, machines, platform, work
 from tests.support.kubeflow import EXISTING
 from tests.support.stage import POD, Stage, crashing, frozen
+from tests.support.users import claim
 
 EXAMPLES = CHECKOUT / "examples" / "jobs"
 ON_A_REAL_NODE = {"gpu-check-silent"}
@@ -282,6 +283,8 @@ def test_what_a_job_may_borrow_or_tolerates_is_no_finding(stage):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.iterdir()), ids=lambda path: path.name)
 def test_the_examples_have_no_finding(stage, path):
+    if path.name == "read-claim.yaml":  # It reads what another example wrote.
+        stage.add("PersistentVolumeClaim", "training-logs", "ml-jobs", spec=claim("")["spec"])
     assert reported(examine_file(stage.scene(), read_documents(path), "ml-jobs")) == []
 
 

@@ -1,5 +1,7 @@
 """kube-prometheus's real manifests on the sandbox. The tests share one cluster, in order."""
 
+import re
+
 import pytest
 
 from mlrack import sources
@@ -63,7 +65,7 @@ def test_each_monitor_finds_a_service_with_its_port(lab):
 
 def test_every_image_moves_to_the_sites_registry(lab):
     done = mlrack(lab, "render", "inventory", only="monitoring", image_registry="example.com/m")
-    assert "config-reloader=example.com/m/" in done.stdout and "quay.io" not in done.stdout
+    assert "config-reloader=example.com/m/" in done.stdout and not re.search(r"[ =]quay\.io", done.stdout)
 
 
 def test_switched_off_it_keeps_its_data_and_its_password(lab):
@@ -74,6 +76,7 @@ def test_switched_off_it_keeps_its_data_and_its_password(lab):
 
     converge(lab, monitoring_enabled=False)
 
+    assert dcgm_monitor(client)["additionalLabels"] == {}
     client.discovery.forget()
     assert client.resource(API, "ServiceMonitor") is None and kept(client) == before
     eventually(lambda: client.list("v1", "Pod", "monitoring") == [])
