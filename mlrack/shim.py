@@ -30,7 +30,7 @@ inventory_path = Path("inventory/hosts.py")
 def make_inventory(name: str, **options: Any) -> "Inventory":
     """A folder stands for the hosts.py in it. Errors never quote the site's files."""
     from pyinfra.api.exceptions import PyinfraError
-    from pyinfra_cli.exceptions import CliError, UnexpectedExternalError
+    from pyinfra_cli.exceptions import CliError
     from pyinfra_cli.inventory import make_inventory as _make_inventory
 
     global inventory_path
@@ -51,21 +51,32 @@ def make_inventory(name: str, **options: Any) -> "Inventory":
     except (MlrackError, PyinfraError, CliError) as error:
         raise MlrackError(str(error)) from None
     except Exception as error:
-        inner = error.exception if isinstance(error, UnexpectedExternalError) else error
-        if isinstance(inner, MlrackError):
-            raise inner from None
-        file, line = _place(inner, error)
-        if path.suffix != ".py" and path.is_file() and file in (None, str(path)):
+        if path.suffix != ".py" and path.is_file() and _place(error)[0] in (None, str(path)):
             raise _not_python(path) from None
-        where = f"{file or path}, line {line}" if line else file or path
-        remedy = next(text for kind, text in _REMEDIES.items() if isinstance(inner, kind))
-        remedy = remedy if file else "Make each group a list of hosts, as in inventory/example.py."
-        raise MlrackError(f"{where}: {type(inner).__name__}.", remedy) from None
+        raise unquoted(error, path) from None
     return inventory
 
 
-def _place(inner: BaseException, outer: BaseException) -> tuple[str | None, int | None]:
+def unquoted(error: Exception, path: Path) -> MlrackError:
+    """For an error in one of the site's files: where it is, and never what stands there."""
+    if isinstance(inner := _inner(error), MlrackError):
+        return inner
+    file, line = _place(error)
+    where = f"{file or path}, line {line}" if line else file or path
+    remedy = next(text for kind, text in _REMEDIES.items() if isinstance(inner, kind))
+    remedy = remedy if file else "Make each group a list of hosts, as in inventory/example.py."
+    return MlrackError(f"{where}: {type(inner).__name__}.", remedy)
+
+
+def _inner(error: Exception) -> Exception:
+    from pyinfra_cli.exceptions import UnexpectedExternalError
+
+    return error.exception if isinstance(error, UnexpectedExternalError) else error
+
+
+def _place(outer: Exception) -> tuple[str | None, int | None]:
     """The file that pyinfra was reading, if any, and the line."""
+    inner = _inner(outer)
     if isinstance(inner, SyntaxError) and Path(inner.filename or "").is_file():
         return inner.filename, inner.lineno
     frames = [*walk_tb(outer.__traceback__), *walk_tb(inner.__traceback__)]

@@ -12,7 +12,7 @@ from mlrack.kube.parallel import each
 from mlrack.members import kubeconfigs
 from mlrack.paths import write_atomic
 from mlrack.settings.teams import check_server
-from mlrack.settings.types import seconds, suggest
+from mlrack.settings.types import seconds
 from mlrack.yamlfile import dump_documents
 
 _SHORTEST = 600
@@ -51,7 +51,8 @@ def command(
     if expires < _SHORTEST:
         raise click.BadParameter("The cluster signs for 10m or more.", param_hint="--expires")
     with open_site(inventory, data) as site:
-        chosen = _chosen(kubeconfigs.declared_users(site, by_settings=bool(inventory)), user, team)
+        declared = kubeconfigs.declared_users(site, by_settings=bool(inventory))
+        chosen = kubeconfigs.choose(declared, user, team)
         unfit, client = kubeconfigs.unfit_users(site, list(chosen)), site.cluster
         cluster = kubeconfigs.members_cluster(client, server or site.settings.members_server)
         users = [name for name in chosen if name not in unfit]
@@ -87,28 +88,6 @@ def _inventory_and_user(names: tuple[str, ...]) -> tuple[str | None, str | None]
     name = next(iter(names), None)
     is_inventory = name and (name.endswith(".py") or any(Path(name).glob("*.py")))
     return (name, None) if is_inventory else (None, name)
-
-
-def _chosen(
-    known: dict[str, list[str]], user: str | None, team: str | None
-) -> dict[str, list[str]]:
-    teams = sorted({name for names in known.values() for name in names})
-    remedy = "Add them to `teams` or the roster, and deploy. A group's people use single sign-on."
-    if team and team not in teams:
-        raise MlrackError(
-            f"No user is in a team {team!r}.", suggest(team, teams) if teams else remedy
-        )
-    chosen = {
-        name: sorted(own, key=lambda each: each != team)
-        for name, own in known.items()
-        if team in (None, *own)
-        and (user is None or name.lower() == user.removeprefix("user:").lower())
-    }
-    if not chosen:
-        raise MlrackError(
-            f"{user or 'Nobody'} is {'no' if user else 'a'} member of {team or 'a team'}.", remedy
-        )
-    return chosen
 
 
 def _write(folder: Path, user: str, text: str) -> Path:

@@ -18,6 +18,7 @@ from pyinfra.api.operations import run_ops
 from pyinfra.api.output import set_echo, set_formatter
 from pyinfra.api.state import State, StateStage
 from pyinfra.context import ctx_config, ctx_host, ctx_inventory, ctx_state
+from pyinfra_cli.exceptions import UnexpectedExternalError
 from pyinfra_cli.log import setup_logging
 from pyinfra_cli.util import exec_file, load_deploy_file, parse_cli_arg
 
@@ -28,7 +29,7 @@ from mlrack.lifecycle.report import Report
 from mlrack.preflight.checks import unknown_names
 from mlrack.preflight.cluster import table
 from mlrack.run import Run
-from mlrack.shim import make_inventory
+from mlrack.shim import make_inventory, unquoted
 from mlrack.stack import Stack
 
 _PACKAGED = Path(__file__).parents[1] / "new_site" / "deploy.py"
@@ -89,6 +90,9 @@ def open_run(
     except ProblemsError as found:
         error = f"Nothing was changed.\n\n{table(found.problems)}"
         raise MlrackError(error) from None
+    except UnexpectedExternalError as failure:
+        error = str(named := unquoted(failure, Path(failure.filename)))
+        raise named from None
     except (PyinfraError, MlrackError) as failure:
         error = str(failure)
         raise failure if isinstance(failure, MlrackError) else MlrackError(error) from None

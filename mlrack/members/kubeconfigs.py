@@ -20,8 +20,12 @@ from mlrack.kube.objects import Obj, condition, dig, name_of, namespace_of
 from mlrack.kube.transport import ApiError
 from mlrack.settings.members import Subject, subject_of
 from mlrack.settings.teams import SYSTEM_NAMESPACE
+from mlrack.settings.types import suggest
 from mlrack.site import Site
 from mlrack.tasks.teams.roles import RBAC, memberships, subjects
+
+#: By user.
+Teams = dict[str, list[str]]
 
 _SIGNING_SECONDS = 60
 _COMMON_NAME_BYTES = 64
@@ -37,8 +41,8 @@ class Certificate:
         return x509.load_pem_x509_certificate(self.pem).not_valid_after_utc
 
 
-def declared_users(site: Site, *, by_settings: bool) -> dict[str, list[str]]:
-    """Each user's teams, as they are deployed. With `by_settings`, those must still say so."""
+def declared_users(site: Site, *, by_settings: bool) -> Teams:
+    """As they are deployed. With `by_settings`, those must still say so."""
     still = {(team.name, subject_of(each)) for team in site.settings.teams for each in team.emails}
     teams = defaultdict(list)
     for team, binding in sorted(memberships(site).items()):
@@ -46,6 +50,25 @@ def declared_users(site: Site, *, by_settings: bool) -> dict[str, list[str]]:
             if member.kind == "User" and (not by_settings or (team, member) in still):
                 teams[member.name].append(team)
     return dict(teams)
+
+
+def choose(declared: Teams, user: str | None, team: str | None) -> Teams:
+    """That user, that team's, or all. `team` comes first among each one's teams."""
+    remedy = "Add them to `teams` or the roster, and deploy. A group's people use single sign-on."
+    known = sorted({name for names in declared.values() for name in names})
+    if not known:
+        raise MlrackError("No team with a user has been deployed.", remedy)
+    if team and team not in known:
+        raise MlrackError(f"No user is in a team {team!r}.", suggest(team, known))
+    wanted = user and user.removeprefix("user:").lower()
+    chosen = {
+        name: sorted(own, key=lambda each: each != team)
+        for name, own in declared.items()
+        if team in (None, *own) and wanted in (None, name.lower())
+    }
+    if not chosen:
+        raise MlrackError(f"{user} is no member of {team or 'a team'}.", remedy)
+    return chosen
 
 
 def unfit_users(site: Site, users: list[str]) -> dict[str, str]:

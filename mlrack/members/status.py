@@ -18,7 +18,8 @@ from mlrack.tasks.gpu_operator.devices import gpu_resources, held_by, why_closed
 from mlrack.tasks.kueue.flavors import PRODUCT, model_of
 
 FORMAT = 1
-_KUEUE = "kueue.x-k8s.io/"
+_KUEUE, _TEAM = "kueue.x-k8s.io/", "team-"
+_AMOUNTS = ("used", "promised", "may_borrow")
 
 
 @dataclass
@@ -80,11 +81,8 @@ def _quotas(queue: Obj) -> Iterator[Obj]:
 
     usage = {each["name"]: each for each in dig(queue, "status", "flavorsReservation", default=[])}
     for flavor in flavors(queue):
-        row = {
-            "used": gpus(usage.get(flavor["name"]), "total"),
-            "promised": gpus(flavor, "nominalQuota"),
-            "may_borrow": gpus(flavor, "borrowingLimit"),
-        }
+        own = (gpus(flavor, "nominalQuota"), gpus(flavor, "borrowingLimit"))
+        row = dict(zip(_AMOUNTS, (gpus(usage.get(flavor["name"]), "total"), *own), strict=True))
         if any(row.values()):
             yield {"name": name_of(queue), "flavor": flavor["name"], **row}
 
@@ -96,36 +94,31 @@ def _teams(view: _View, pods: list[Obj], queues: dict[str, Obj]) -> Iterator[Obj
         used[namespace_of(pod)] += held_by(pod["spec"]).total()
     quotas = view.list("v1", "ResourceQuota", fields="metadata.name=team-quota")
     hard = {namespace_of(q): dig(q, "spec", "hard", "requests.nvidia.com/gpu") for q in quotas}
-    own = {name[5:]: list(_quotas(queue)) for name, queue in queues.items() if name[:5] == "team-"}
+    own = {
+        n.removeprefix(_TEAM): list(_quotas(q)) for n, q in queues.items() if n.startswith(_TEAM)
+    }
     for name in sorted({*used, *hard, *own}):
-        sums = {
-            k: sum(row[k] for row in own.get(name, ())) for k in ("used", "promised", "may_borrow")
-        }
+        team: Obj = {key: sum(row[key] for row in own.get(name, ())) for key in _AMOUNTS}
         if view.namespace in (None, name):
-            sums["used"] = used[name]
+            team["used"] = used[name]
         if name not in own:
-            limit = hard.get(name) and int(parse_quantity(hard[name]))
-            yield {"name": name, **sums, "promised": limit}
-        else:
-            yield {"name": name, **sums}
+            team["promised"] = hard.get(name) and int(parse_quantity(hard[name]))
+        yield {"name": name, **team}
 
 
 def _queued(view: _View, workloads: list[Obj]) -> Iterator[Obj]:
     """Kueue tries the higher priority first, then the one that has waited longer."""
     local = view.list(_KUEUE, "LocalQueue")
     targets = {(namespace_of(q), name_of(q)): dig(q, "spec", "clusterQueue") for q in local}
-    waiting = (each for each in workloads if not is_true(each, "QuotaReserved"))
+    waiting = [w for w in workloads if not is_true(w, "QuotaReserved") and w["spec"].get("active")]
+    waiting.sort(key=lambda each: (-dig(each, "spec", "priority", default=0), _since(each)))
     places = Counter[str]()
-    for workload in sorted(
-        waiting, key=lambda w: (-dig(w, "spec", "priority", default=0), _since(w))
-    ):
+    for workload in waiting:
         spec, namespace = workload["spec"], namespace_of(workload)
-        if spec.get("active") is False:
-            continue
         queue = targets.get((namespace, spec.get("queueName"))) or ""
         places[queue] += 1
         # Other namespaces' jobs may be ahead in any queue but the team's own.
-        is_known = queue and (not view.namespace or queue == f"team-{namespace}")
+        is_known = queue and (not view.namespace or queue == _TEAM + namespace)
         owner = next(iter(owners(workload)), {"kind": "Workload", "name": name_of(workload)})
         sizes = ((s.get("count", 1), held_by(s["template"]["spec"])) for s in spec["podSets"])
         yield {
@@ -146,13 +139,13 @@ def _unplaced(pods: list[Obj]) -> Iterator[Obj]:
                 "queue": None,
                 "place": None,
                 "gpus": held_by(pod["spec"]).total(),
-                "since": pod["metadata"]["creationTimestamp"],
+                "since": _since(pod),
                 "reason": condition(pod, "PodScheduled").get("message") or "not scheduled yet",
             }
 
 
-def _since(workload: Obj) -> str:
-    return str(workload["metadata"]["creationTimestamp"])
+def _since(obj: Obj) -> str:
+    return str(obj["metadata"]["creationTimestamp"])
 
 
 def _plain(said: str) -> str:

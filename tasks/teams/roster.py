@@ -25,7 +25,8 @@ def roster_slips(site: Site) -> Iterator[Problem]:
     elif settings.drop_members:
         return
     elif not read_roster(settings.roster):
-        yield Problem("roster", f"{settings.roster} lists nobody.", _REMEDY)
+        remedy = f"{_REMEDY} To do without a roster, write `roster = None`."
+        yield Problem("roster", f"{settings.roster} lists nobody.", remedy)
     else:
         all_had, all_has = (set[Subject]().union(*each.values()) for each in (before, after))
         teams = [(team, before[team], after.get(team, set())) for team in before]

@@ -271,6 +271,7 @@ def test_a_dropped_line_leaves_its_component_alone(site):
     site.deploy()
 
 
+@pytest.mark.slow
 def test_controllers_overlap_and_kueue_listed_first_still_counts_the_gpus(sandbox, tmp_path):
     sandbox.data = STANDINS
     site = Site(sandbox, tmp_path / "site")

@@ -157,6 +157,7 @@ def test_a_widened_webhook_whose_controller_is_down_is_mended_first(deployed):
     assert plan(deployed) == []
 
 
+@pytest.mark.slow
 def test_deleted_certificates_and_a_deleted_namespace_come_back_in_one_run(deployed):
     kubectl(deployed, "-n", "volcano-system", "delete", "secret", "volcano-admission-secret")
     kubectl(deployed, "-n", "kubeflow-system", "delete", "secret", "kubeflow-trainer-webhook-cert")
@@ -166,6 +167,7 @@ def test_deleted_certificates_and_a_deleted_namespace_come_back_in_one_run(deplo
     assert plan(deployed) == []
 
 
+@pytest.mark.slow
 def test_bad_certificates_and_an_immutable_config_are_named_and_mended_in_one_run(deployed):
     garbage = '{"data": {"tls.crt": "Z2FyYmFnZQ==", "tls.key": "Z2FyYmFnZQ=="}}'
     secrets = ["volcano-system/volcano-admission-secret", "kueue-system/kueue-webhook-server-cert"]

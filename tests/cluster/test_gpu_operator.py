@@ -345,6 +345,7 @@ def test_a_cluster_without_gpus_fails_at_once(new_sandbox):
     assert "gpu_operator_enabled = False" in errors(site_of({}, client))[0].remedy
 
 
+@pytest.mark.slow
 def test_the_quota_follows_the_sharing_of_an_inventory_group(sandbox):
     data = {**ALONE, "kueue_enabled": True, "kueue_source": STANDINS["kueue_source"]}
     data["gpu_sharing"] = [

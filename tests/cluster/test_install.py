@@ -23,7 +23,13 @@ NEWEST, *OLDER = sorted(RELEASES, reverse=True)
 needs_upstream = pytest.mark.usefixtures("upstream")
 
 
-@pytest.fixture(scope="module", params=[pytest.param(NEWEST, marks=pytest.mark.quick), *OLDER])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(NEWEST, marks=pytest.mark.quick),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in OLDER),
+    ],
+)
 def installed(request, new_module_sandbox, tmp_path_factory):
     """A dry run, then the first deploy, from a copy of the checkout's own files."""
     clone = tmp_path_factory.mktemp("clone")

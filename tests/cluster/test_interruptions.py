@@ -115,6 +115,7 @@ def test_a_run_outlives_a_restart_of_the_api_server(at, undisturbed, new_sandbox
     assert_same_state(sandbox, expected)
 
 
+@pytest.mark.slow
 def test_an_upgrade_is_refused_for_a_stored_version_and_held_for_a_job(at, new_sandbox):
     sandbox = at(OLD, new_sandbox)
     client = sandbox.client()
@@ -139,6 +140,7 @@ def test_the_plan_calls_out_the_driver_and_the_version_between(at, new_sandbox):
     assert "GPU Operator v26.3.3" in done.stdout and "580.105.08 to 595.91.07" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_downgrade_of_pipelines_is_refused(at, releases, new_sandbox):
     sandbox = at(NEW, new_sandbox)
     done = deploy(sandbox, **releases[OLD])

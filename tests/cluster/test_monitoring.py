@@ -65,7 +65,9 @@ def test_each_monitor_finds_a_service_with_its_port(lab):
 
 def test_every_image_moves_to_the_sites_registry(lab):
     done = mlrack(lab, "render", "inventory", only="monitoring", image_registry="example.com/m")
-    assert "config-reloader=example.com/m/" in done.stdout and not re.search(r"[ =]quay\.io", done.stdout)
+    assert "config-reloader=example.com/m/" in done.stdout and not re.search(
+        r"[ =]quay\.io", done.stdout
+    )
 
 
 def test_switched_off_it_keeps_its_data_and_its_password(lab):
@@ -106,6 +108,7 @@ def test_beside_another_operator_it_adds_only_what_that_prometheus_will_find(lab
 
     done = converge(lab)
 
+    client.discovery.forget()
     ours = [*client.list(API, "ServiceMonitor"), *client.list(API, "PrometheusRule")]
     assert [name_of(obj) for obj in ours] == ["mlrack-kueue", "mlrack-volcano", "mlrack"]
     assert all(matches(wanted, labels(obj)) and namespace_of(obj) == "default" for obj in ours)

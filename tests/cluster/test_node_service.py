@@ -5,8 +5,9 @@ from contextlib import nullcontext, suppress
 import pytest
 
 from mlrack.kube.nodes import drain_state, taints
-from mlrack.kube.objects import annotations, labels, named
-from tests.support.clusters import eventually, mlrack_writes
+from mlrack.kube.objects import annotations, labels, named, owners
+from mlrack.kube.pods import UNFINISHED
+from tests.support.clusters import mlrack_writes
 from tests.support.deploying import BIN, DEPLOY, converge, finish, mlrack, plan, start
 from tests.support.lab import is_running, running_pod
 from tests.support.nodes import cordoned, gpu_quota
@@ -54,7 +55,8 @@ def test_drain_switch_off_deploy_switch_on_return(deployed):
     assert f"{away} It is drained, and the run goes on without it" in output
     assert "Pipelines is down, and is not waited for" in output
     assert plan(deployed) == [] and gpu_quota(client) == {"gpu": 8}
-    eventually(lambda: not client.list("v1", "Pod", fields=f"spec.nodeName={away}"))
+    left = client.list("v1", "Pod", fields=f"spec.nodeName={away},{UNFINISHED}")
+    assert {owners(pod)[0]["kind"] for pod in left} <= {"DaemonSet"}
     assert "cannot be reached" in node(deployed, "return", away, status=1)
     deployed.switch(away, on=True)
     deployed.set_faults(pods={"cuda-vectoradd": "CrashLoopBackOff"})

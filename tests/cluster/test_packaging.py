@@ -62,6 +62,7 @@ def test_a_new_site_deploys_and_verifies(package, new_sandbox, tmp_path):
         assert done.returncode == 0, done.output
 
 
+@pytest.mark.slow
 def test_the_first_releases_deploy_file_and_component_still_work(module_deployed):
     site, client = ROOT / "tests/support/first_site", module_deployed.client()
 

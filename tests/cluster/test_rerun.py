@@ -100,6 +100,7 @@ def test_a_record_of_format_1_is_read_whole(deployed):
     ]
 
 
+@pytest.mark.slow
 def test_switched_off_components_go_but_their_data_stays(deployed):
     client = deployed.client()
     claims = {claim["metadata"]["uid"] for claim in client.list("v1", "PersistentVolumeClaim")}

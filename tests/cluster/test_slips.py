@@ -165,6 +165,7 @@ def test_what_the_refusal_says_to_write_goes_ahead(lab):
     assert plan(lab, **{key: value for key, value in LAB.items() if key not in said}) == []
 
 
+@pytest.mark.slow
 def test_a_new_queue_namespace_is_explicit_also_while_its_old_queue_is_held(deployed):
     admitted_job(deployed.client(), cluster_queue="gpu-clusterqueue")
     converge(deployed, queue_namespace="jobs")

@@ -84,6 +84,7 @@ def test_nfs_claims_bind_bind_again_and_never_move_silently(lab, client):
         delete(client, "PersistentVolume", volume["metadata"]["name"])
 
 
+@pytest.mark.slow
 def test_efs_has_the_usual_names(lab, client):
     done = converge(lab, shared_storage=EFS)
     claim, volume = claim_and_volume(client, "cloud", "efs-claim")

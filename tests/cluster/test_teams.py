@@ -187,6 +187,7 @@ def test_the_last_team_to_go_loses_its_access_too(lab, client):
     assert can_train(client, "owner@example.com", "vision")
 
 
+@pytest.mark.slow
 def test_a_first_install_checks_the_promises_once_the_gpus_show(sandbox):
     off = ("volcano", "trainer_v1", "trainer_v2", "pipelines", "local_path")
     sandbox.data = {**STANDINS, **{f"{name}_enabled": False for name in off}}

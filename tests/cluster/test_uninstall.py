@@ -70,6 +70,7 @@ def test_it_refuses_while_a_job_runs_then_goes_in_order_and_keeps_data(deployed)
     ] == []
 
 
+@pytest.mark.slow
 def test_one_component_goes_although_its_controller_is_dead(deployed):
     scale = ("scale", "deployment", "kueue-controller-manager", "--replicas=0")
     kubectl(deployed, "-n", "kueue-system", *scale)

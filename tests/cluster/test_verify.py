@@ -59,6 +59,7 @@ def test_it_passes_and_calls_no_workload_executed(deployed_upstream, tmp_path):
 
 
 @pytest.mark.parametrize("only", ["gpu_operator,kueue,trainer_v1", "trainer_v1"])
+@pytest.mark.slow
 def test_it_checks_no_more_than_a_deploy_with_only_has_installed(sandbox, only):
     sandbox.data = {**STANDINS, "only": only}
     converge(sandbox)

@@ -218,6 +218,7 @@ def test_an_etcd_member_that_fails_during_the_drain_stops_the_reboot(with_etcd, 
     assert rebooted(rack) == cordoned(rack) == []
 
 
+@pytest.mark.slow
 def test_the_next_host_waits_for_the_etcd_member_of_the_last(with_etcd):
     rack, etcd = with_etcd(THREE_MEMBERS)
     going_down = {name: hold_reboot(rack[name]) for name in THREE_MEMBERS}

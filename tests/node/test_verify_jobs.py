@@ -139,6 +139,7 @@ def test_every_job_check_passes_when_all_is_well(verify, operators):
     assert set(report.having("passed")) == CHECKS, report
 
 
+@pytest.mark.slow
 def test_every_job_check_fails_when_its_subject_is_broken(node, verify, operators):
     operators.faults = {
         "pytorchjob": "no workload",
@@ -193,6 +194,7 @@ def test_a_job_is_not_submitted_while_others_hold_the_quota(verify, cluster, ope
     ("namespace", "fault", "error"),
     [("research", "", ""), ("research", "crash", "a pod has failed"), ("default", "", "forbidden")],
 )
+@pytest.mark.slow
 def test_the_example_pipelines_step_ends_as_its_job_does(
     node, cluster, operators, namespace, fault, error
 ):

@@ -38,14 +38,19 @@ def gpu_pod(namespace, pod, gpus, percent=None, *, phase="Running", renamed=True
     return found
 
 
-@contextmanager
-def prometheus(folder, history):
-    """`history` maps each series to its (time, value) pairs. Gives the URL."""
+def backfill(folder, history):
+    """`history` maps each series to its (time, value) pairs."""
     lines = (f"{name} {value} {at}\n" for name in sorted(history) for at, value in history[name])
     (folder / "history").write_text("".join(lines) + "# EOF\n")
     (folder / "prometheus.yml").touch()
-    backfill = ["tsdb", "create-blocks-from", "openmetrics", "history", "data"]
-    subprocess.run([program("promtool"), *backfill], cwd=folder, check=True, capture_output=True)
+    words = ["tsdb", "create-blocks-from", "openmetrics", "history", "data"]
+    subprocess.run([program("promtool"), *words], cwd=folder, check=True, capture_output=True)
+
+
+@contextmanager
+def prometheus(folder, history):
+    """Gives the URL."""
+    backfill(folder, history)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

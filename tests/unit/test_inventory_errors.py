@@ -80,3 +80,10 @@ def test_plan_and_pyinfra_say_the_same(tmp_path):
     for text in (deploy.stderr, plan.stderr, json.loads(plan.stdout)["error"]):
         assert f"{DATA}, line 1: SyntaxError." in text
     assert not (tmp_path / "pyinfra-debug.log").exists()
+
+
+def test_a_slip_in_the_deploy_file_is_named_too(tmp_path):
+    write(tmp_path, {**LOCAL, "deploy.py": b"\nimport hunter2\n"})
+    for command in ("plan", "status"):
+        done = run(BIN / "mlrack", command, "inventory", cwd=tmp_path)
+        assert done.returncode == 1 and "deploy.py, line 2: ModuleNotFoundError." in done.stderr
