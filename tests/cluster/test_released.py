@@ -84,7 +84,7 @@ def test_its_site_and_its_cluster_deploy_with_no_other_write(
     with_todays = old_site(*DEPLOY, mirror=upstream).output
 
     assert mlrack_writes(module_sandbox) == writes
-    expected = (*FOR_MEMBERS, "clustertrainingruntimes", "/leases", "/configmaps/mlrack-")
+    expected = (*FOR_MEMBERS, "clustertrainingruntimes", "/leases", "kube-system/configmaps")
     assert [write for write in writes[before:] if not any(e in write for e in expected)] == []
     assert "Notebook: kubectl" in with_its_file and "Notebook: kubectl" in with_todays
     assert "Converged: nothing was changed." in with_todays
