@@ -18,6 +18,7 @@ from mlrack.doctor.report import Report, examine, paragraph
 from mlrack.doctor.snapshot import KINDS, ClusterSnapshot
 from mlrack.errors import MlrackError
 from mlrack.kube.masking import MASK, mask_object
+from mlrack.kube.rights import sees_all_namespaces
 
 _UNCHECKED_SHOWN = 5
 
@@ -58,8 +59,7 @@ def command(
         objects = None if file is None else read_objects(file)
         with ExitStack() as stack:
             snapshot = _snapshot(stack, inventory, data, with_hosts=not objects)
-            usual = own_namespace(snapshot.settings) if not (namespace or is_whole) else ""
-            home = namespace or usual or snapshot.settings.queue_namespace
+            home = namespace or _usual_namespace(snapshot, is_site=bool(inventory))
             snapshot.namespace = None if is_whole else home
             if objects:
                 snapshot.machines = []
@@ -98,6 +98,13 @@ def _snapshot(
     snapshot = ClusterSnapshot.of(run, arguments=[inventory, *options])
     snapshot.host_errors = {problem.subject: problem.cause for problem in run.problems}
     return snapshot
+
+
+def _usual_namespace(snapshot: ClusterSnapshot, *, is_site: bool) -> str:
+    """The site's own for its administrator, and for anyone else the one that kubectl would use."""
+    if is_site and sees_all_namespaces(snapshot.client):
+        return snapshot.settings.queue_namespace
+    return own_namespace(snapshot.settings)
 
 
 def _shown(option: str) -> str:

@@ -27,6 +27,6 @@ def callers_site(data: tuple[str, ...]) -> Site:
 
 
 def own_namespace(settings: Settings) -> str:
-    """The one that the kubeconfig names; else empty."""
+    """As kubectl has it."""
     file, context = settings.kubeconfig, settings.kube_context
-    return read_context(file, context).namespace if file else ""
+    return (file and read_context(file, context).namespace) or "default"

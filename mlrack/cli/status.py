@@ -30,7 +30,7 @@ def command(
     With no inventory it uses the kubeconfig that kubectl would, and shows what those rights allow.
     """
     with open_site(inventory, data) as site:
-        status = read_status(site.cluster, namespace or own_namespace(site.settings) or "default")
+        status = read_status(site.cluster, namespace or own_namespace(site.settings))
     if as_json:
         click.echo(json.dumps(status, indent=2))
         return

@@ -81,10 +81,10 @@ class StepwiseUpgrade(Step):
 
     def execute(self) -> None:
         for version in _waypoints(self._stack, self._part):
-            stack = _stack_at(self._stack, self._part, version)
-            # Once its controller runs, only this tells that it has not been waited for.
+            # Once its controller runs, only this tells that it has not been waited for. It comes
+            # first, since that stack reads the record for itself, and writes it back.
             self._note(version)
-            for step in all_steps(stack):
+            for step in all_steps(_stack_at(self._stack, self._part, version)):
                 self._site.before_write()
                 if step.plan():
                     self._site.progress(f"{version}: {step.name}")

@@ -7,7 +7,7 @@ from mlrack.component import Rules
 from mlrack.deploy import component, manifests, split_custom_resources
 from mlrack.errors import Problem, caution
 from mlrack.kube.gates import ConditionTrue
-from mlrack.kube.objects import Obj, Ref, dig, named, namespace_of
+from mlrack.kube.objects import Obj, Ref, dig, labels, named, namespace_of
 from mlrack.kube.selectors import matches
 from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
@@ -97,11 +97,9 @@ def _overlooked(site: Site) -> Iterator[Problem]:
     wanted = [("rule", home), ("serviceMonitor", home)]
     wanted += [("serviceMonitor", _SCRAPED["gpu_operator"])] * site.enabled("gpu_operator")
     for kind, namespace in wanted:
-        marks = dig(kubeflow.namespaces(site).get(namespace), "metadata", "labels", default={})
-        marks, where = (
-            {"kubernetes.io/metadata.name": namespace, **marks},
-            f"{kind}NamespaceSelector",
-        )
+        marks = labels(kubeflow.namespaces(site).get(namespace))
+        marks = marks or {"kubernetes.io/metadata.name": namespace}  # It may be yet to come.
+        where = f"{kind}NamespaceSelector"
         looks_there = matches(spec[where], marks) if where in spec else namespace == home
         if not looks_there or f"{kind}Selector" not in spec:
             cause = f"{Ref.of(prometheus)} takes no {kind}s from {namespace}, and so lacks ours."

@@ -144,6 +144,7 @@ def test_the_upgrade_passes_the_gpu_operator_through_the_line_between(recipe):
     versions = list(dict.fromkeys(program(each)[1] for each in sets))
     assert versions == ["v25.10.1", "v26.3.3", "v26.7.0"]
     assert "580.105.08 to 595.91.07" in recipe.upgrade.output
+    assert "gpu-1 takes driver 595.91.07" in recipe.upgrade.output
 
 
 @pytest.mark.slow
@@ -241,7 +242,7 @@ def test_the_recipe_is_adopted_and_upgraded_in_one_run(sandbox, upstream):
     by_hand.follow_the_recipe(sandbox, load)
     before = claims(sandbox)
     done = converge(sandbox, adopt=True, mirror=upstream)
-    assert "v26.3.3: GPU Operator: controllers" in done.output
+    assert "v26.3.3: GPU Operator: operator" in done.output
     assert "CustomResourceDefinition/mxjobs.kubeflow.org" in done.output
     assert "NetworkPolicy/kubeflow/default-allow-same-namespace" not in state(sandbox)
     assert claims(sandbox) == before

@@ -78,7 +78,8 @@ def test_a_bundle_that_cannot_be_whole_is_not_written(tmp_path, upstream):
 @pytest.mark.slow
 def test_a_second_release_is_added_to_the_same_bundle(tmp_path, upstream):
     for release in pins.RELEASES:
-        assert bundle(tmp_path, mirror=upstream, stack_release=release).returncode == 0
+        data = {"stack_release": release, "monitoring_enabled": True}
+        assert bundle(tmp_path, mirror=upstream, **data).returncode == 0
     index = json.loads((tmp_path / "bundle" / "index.json").read_text())
     everything = {f"{name}/{v}.yaml" for name in pins.SOURCES for v in pins.versions(name)}
     assert set(index["digests"]) == everything

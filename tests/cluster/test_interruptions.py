@@ -1,5 +1,7 @@
 """Runs that are cut short and then completed, and what stops an upgrade before it begins."""
 
+import re
+
 import pytest
 
 from mlrack.yamlfile import read_documents
@@ -79,6 +81,12 @@ def undisturbed(at, new_module_sandbox):
         return known[name]
 
     return run
+
+
+def test_an_upgrade_by_way_of_another_operator_gives_the_driver_by_turns(at, new_sandbox):
+    output = converge(at(OLD, new_sandbox)).output
+    steps = re.findall(r"(v26\.3\.3): GPU Operator: operator|(gpu-\d) takes driver", output)
+    assert ["".join(step) for step in steps] == ["v26.3.3", "gpu-1", "gpu-2"]
 
 
 @each_run

@@ -114,11 +114,8 @@ def _lack(nodes: list[Obj], pods: PodSet, flavors: list[Obj]) -> tuple[str, list
         return cause, evidence[:5], "Send it through a queue, which tolerates the lab's taints."
     if any(places.values()):
         evidence = [f"{pods.name} has {pods.size} pods; {sum(places.values())} would fit"]
-        return (
-            "Even idle, the nodes could not hold all its pods at once.",
-            evidence,
-            "Ask for less.",
-        )
+        cause = "Even idle, the nodes could not hold all its pods at once."
+        return cause, evidence, "Ask for less."
     closest = min(room, key=lambda name: (len(excess(asked, room[name])), -room[name]["memory"]))
     evidence = excess(asked, room[closest], closest)
     return "No node is large enough for one of its pods.", evidence, "Ask for less in each pod."
