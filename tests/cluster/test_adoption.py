@@ -205,6 +205,7 @@ def test_what_others_manage_is_never_taken(sandbox):
     assert work(sandbox) == []
 
 
+@pytest.mark.slow
 def test_adoption_spares_what_is_not_the_components(sandbox):
     """Kueue from an umbrella chart elsewhere, a JobSet of its own, and a second provisioner."""
     kueue = renamed(standin("kueue"), ("kueue-system", "platform"))

@@ -131,6 +131,7 @@ def test_a_converged_run_imports_nothing_that_it_does_not_use(site):
     assert "mlrack.deploy" in imported and lazy & imported == set()
 
 
+@pytest.mark.slow
 def test_the_example_task_installs_by_itself(site):
     shutil.copytree(CHECKOUT / "examples/tasks", site.folder / "tasks")
     site.write("from tasks import notebook\nnotebook.install()")
@@ -227,6 +228,7 @@ def test_of_several_hosts_the_verdict_names_the_one_that_failed_first(site, firs
     assert site.deploy(status=1).endswith(f", on {first}. Failure 1.\n")
 
 
+@pytest.mark.slow
 def test_a_task_of_the_sites_own_is_known_to_every_command(site):
     def exists(kind, name):
         return bool(

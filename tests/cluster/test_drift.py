@@ -130,6 +130,7 @@ def test_100_random_drifts_are_found_and_one_run_repairs_them(deployed_upstream,
     assert mlrack_writes(sandbox) == writes
 
 
+@pytest.mark.slow
 def test_a_widened_webhook_whose_controller_is_down_is_mended_first(deployed):
     kubectl(
         deployed,

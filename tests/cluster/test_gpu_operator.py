@@ -336,6 +336,7 @@ def test_the_adjusted_policy_fits_the_schema_of_every_pinned_version(sandbox, up
             assert policy["spec"][part].items() <= spec[part].items()
 
 
+@pytest.mark.slow
 def test_a_cluster_without_gpus_fails_at_once(new_sandbox):
     client = new_sandbox(gpu_nodes=0).client()
 

@@ -142,6 +142,7 @@ def test_an_upgrade_is_refused_for_a_stored_version_and_held_for_a_job(at, new_s
     assert work(sandbox) == []
 
 
+@pytest.mark.slow
 def test_the_plan_calls_out_the_driver_and_the_version_between(at, new_sandbox):
     done = mlrack(at(OLD, new_sandbox), "plan", "inventory")
     assert done.returncode == 2
@@ -158,6 +159,7 @@ def test_a_downgrade_of_pipelines_is_refused(at, releases, new_sandbox):
     assert work(sandbox) == []
 
 
+@pytest.mark.slow
 def test_a_missing_release_is_no_upgrade(at, new_sandbox, tmp_path):
     sandbox, site = at(OLD, new_sandbox), new_site(tmp_path)
     (site / "group_data" / "all.py").unlink()

@@ -74,6 +74,7 @@ def test_drain_switch_off_deploy_switch_on_return(deployed):
     assert plan(deployed) == []
 
 
+@pytest.mark.slow
 def test_a_drain_waits_for_jobs_and_budgets_and_retire_deletes_an_empty_node(deployed):
     deployed.up(gpu_nodes=3)
     client = deployed.client()
@@ -106,16 +107,14 @@ def test_a_drain_waits_for_jobs_and_budgets_and_retire_deletes_an_empty_node(dep
     assert mlrack_writes(deployed) == writes
 
 
-@pytest.mark.parametrize(
-    "every", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["first", "every"]
-)
-def test_a_kill_at_any_write_is_finished_by_the_next_run(deployed, every):
+@pytest.mark.slow
+def test_a_kill_at_any_write_is_finished_by_the_next_run(deployed):
     client = deployed.client()
     away, other = with_mysql(client)
     job = running_pod(client, "train", gpus=1, nodeName=other)
     ends = {"drain": ("drained", {away}, 4), "return": ("", set(), 8)}
 
-    for point in range(1, 12 if every else 2):
+    for point in range(1, 12):
         for verb, (state, closed, gpus) in ends.items():
             with suppress(AssertionError) if point > 1 else nullcontext():  # It may have fewer.
                 kill_after(deployed, command(verb, away), point)

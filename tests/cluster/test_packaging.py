@@ -41,7 +41,8 @@ def install(package, folder):
     return python
 
 
-@pytest.mark.parametrize("package", [wheel, pytest.param(repository, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("package", [wheel, repository])
 def test_a_new_site_deploys_and_verifies(package, new_sandbox, tmp_path):
     python = install(package(tmp_path), tmp_path / "venv")
     mlrack, site = python.with_name("mlrack"), tmp_path / "my site"

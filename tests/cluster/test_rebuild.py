@@ -98,6 +98,7 @@ def test_it_takes_down_and_brings_back_under_one_lock_and_keeps_data_and_hosts(l
     assert metrics(file)["mlrack_drift_changes"] == 0
 
 
+@pytest.mark.slow
 def test_the_drift_timer_tells_once_and_a_failure_keeps_the_last_figures(lab, site, tmp_path):
     file = tmp_path / "mlrack.prom"
     kubectl(lab, "delete", "priorityclass", "training-priority")
@@ -134,6 +135,7 @@ def test_while_a_job_runs_it_only_converges(lab, site):
         *(pytest.param(writes, marks=pytest.mark.slow) for writes in range(3, 200, 22)),
     ],
 )
+@pytest.mark.slow
 def test_the_next_run_finishes_one_that_was_killed_and_the_history_shows_both(deployed, point):
     before, data = state(deployed), claims(deployed)
     kill_after(deployed, REBUILD, point)

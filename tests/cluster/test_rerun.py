@@ -151,6 +151,7 @@ def test_queues_follow_the_settings(deployed):
     assert client.get(KUEUE, "LocalQueue", "try", "class")["spec"]["clusterQueue"] == "small"
 
 
+@pytest.mark.slow
 def test_the_quota_shrinks_when_a_node_is_removed_but_not_when_it_is_down(deployed):
     client = deployed.client()
     node = client.get("v1", "Node", "gpu-2")
@@ -164,6 +165,7 @@ def test_the_quota_shrinks_when_a_node_is_removed_but_not_when_it_is_down(deploy
     assert gpu_quota(client) == "4"
 
 
+@pytest.mark.slow
 def test_another_default_storage_class_is_not_competed_with(deployed):
     mark, client = "storageclass.kubernetes.io/is-default-class", deployed.client()
     theirs = {
@@ -178,6 +180,7 @@ def test_another_default_storage_class_is_not_competed_with(deployed):
     )
 
 
+@pytest.mark.slow
 def test_a_webhook_that_never_answers_ends_the_run_and_is_named(deployed):
     deployed.set_faults(webhook_delay={TRAINER: math.inf})
     client = Client.from_kubeconfig(deployed.kubeconfig)
@@ -203,6 +206,7 @@ def test_a_webhook_that_never_answers_ends_the_run_and_is_named(deployed):
     assert "validator.clustertrainingruntime.trainer.kubeflow.org" in done.output
 
 
+@pytest.mark.slow
 def test_a_wait_names_the_pod_and_its_reason_and_ends_early_when_hopeless(deployed):
     client = deployed.client()
     deployed.set_faults(pods={"local-path-provisioner": "CrashLoopBackOff"})

@@ -158,6 +158,7 @@ def test_without_the_record_access_is_still_revoked_and_still_guarded(lab, site)
     assert client.reread(record) and plan(lab, **data) == []
 
 
+@pytest.mark.slow
 def test_what_the_refusal_says_to_write_goes_ahead(lab):
     said = {"teams": [], "shared_storage": None, "gpu_sharing": [], "pipelines_node_ports": False}
     converge(lab, **LAB | said)

@@ -46,6 +46,7 @@ def keys(client):
     }
 
 
+@pytest.mark.slow
 def test_nfs_claims_bind_bind_again_and_never_move_silently(lab, client):
     settings = {"shared_storage": NFS, "teams": [team("vision", shared_claim=True), team("speech")]}
     converge(lab, **settings)
@@ -97,6 +98,7 @@ def test_efs_has_the_usual_names(lab, client):
     lab.data["shared_storage"] = None  # The next deploy takes it away.
 
 
+@pytest.mark.slow
 def test_node_ports_and_an_ingress_come_on_request_with_a_warning_and_go_again(lab, client):
     def node_ports():
         services = client.list("v1", "Service", "kubeflow")

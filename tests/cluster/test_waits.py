@@ -184,6 +184,7 @@ def test_a_driver_change_that_may_yet_end_is_waited_for(sandbox, outcome, state,
     assert outcome(gpus(sandbox))[1].startswith("Timed out")
 
 
+@pytest.mark.slow
 def test_an_old_gpu_that_only_the_cluster_knows_of_gets_ready_in_one_run(new_sandbox):
     client = new_sandbox(gpu_nodes=1).client()
     old = {"metadata": {"annotations": {PRODUCT: "NVIDIA-GeForce-GTX-980"}}}

@@ -84,6 +84,7 @@ def test_exit_0_without_the_expected_line_fails(node):
     assert "Test PASSED" in diagnosis
 
 
+@pytest.mark.slow
 def test_an_image_that_cannot_be_pulled_fails(node):
     # On the node's own loopback, where no registry listens.
     absent = "localhost:5000/absent:1"
@@ -102,6 +103,7 @@ def test_a_runtime_class_that_the_cluster_lacks_fails(node):
     assert 'RuntimeClass "absent" not found' in result["reason"]
 
 
+@pytest.mark.slow
 def test_a_runtime_class_that_the_node_lacks_fails(node, cluster):
     name = {"metadata": {"name": "unknown"}, "handler": "unknown"}
     cluster.apply({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", **name})
@@ -120,6 +122,7 @@ def test_a_gpu_node_without_a_gpu_fails(node):
     assert "nvidia.com/gpu" in diagnosis
 
 
+@pytest.mark.slow
 def test_nvidia_smi_fails_where_the_runtime_does_not_bring_it(node):
     report = verify_on(node, "nvidia_smi", gpu_check_image=image("silent"))
     assert "exited with 128" in report.having("failed")["nvidia_smi"]
@@ -158,6 +161,7 @@ def test_a_busy_gpu_is_skipped_and_its_holder_stays(node, cluster):
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_an_interrupted_run_removes_its_pod_and_is_no_success(node, cluster, number):
     # A shell makes its background jobs ignore Ctrl-C, and they would pass that on.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
