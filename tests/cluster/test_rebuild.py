@@ -128,14 +128,8 @@ def test_while_a_job_runs_it_only_converges(lab, site):
     assert client.get("scheduling.k8s.io/v1", "PriorityClass", "training-priority")
 
 
-@pytest.mark.parametrize(
-    "point",
-    [
-        "/deployments/kueue-controller-manager",
-        *(pytest.param(writes, marks=pytest.mark.slow) for writes in range(3, 200, 22)),
-    ],
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("point", ["/deployments/kueue-controller-manager", *range(3, 200, 22)])
 def test_the_next_run_finishes_one_that_was_killed_and_the_history_shows_both(deployed, point):
     before, data = state(deployed), claims(deployed)
     kill_after(deployed, REBUILD, point)

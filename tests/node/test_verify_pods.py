@@ -158,10 +158,8 @@ def test_a_busy_gpu_is_skipped_and_its_holder_stays(node, cluster):
     assert (report.status, report.having("skipped")) == (0, {CHECK: busy, "nvidia_smi": busy})
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_an_interrupted_run_removes_its_pod_and_is_no_success(node, cluster, number):
     # A shell makes its background jobs ignore Ctrl-C, and they would pass that on.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
