@@ -16,7 +16,7 @@ from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, named
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.parallel import each
 from mlrack.kube.pods import has_ended
-from mlrack.kube.record import Record
+from mlrack.kube.record import FROM_DEPLOY, Record
 from mlrack.kube.wait import Pending
 from mlrack.pins import numbers
 from mlrack.site import Site
@@ -137,7 +137,7 @@ def _keys(site: Site, store: Store, state: ClusterState) -> Keys:
 
 def _restore_state(site: Site, backup: Backup, state: ClusterState) -> None:
     """Adds the credentials and the record's entries that the cluster lacks."""
-    client, record = site.cluster, site.record
+    client = site.cluster
     for saved in state.secrets:
         secret = {"apiVersion": "v1", "kind": "Secret", **saved.model_dump()}
         ref = Ref.of(secret)
@@ -148,19 +148,32 @@ def _restore_state(site: Site, backup: Backup, state: ClusterState) -> None:
             site.progress(f"Restored {ref}.")
         elif live.get("data", {}) != saved.data:
             site.progress(f"{ref} differs from the backup's. It stays, since it opens the volume.")
-    restored = record
-    if record == Record() and backup.manifest.cluster == pipelines.cluster_id(site):
-        restored = Record(notes=state.notes)
-    for name, component in state.components.items():
-        entry = record.components.get(name)
-        listed = set(entry.objects if entry else ())
-        refs = [ref for ref in map(Ref._make, component.objects) if ref not in listed]
-        found = zip(refs, each(client.read, refs), strict=True)
-        if ours := [ref for ref, obj in found if obj and is_ours(obj)]:
-            restored = restored.with_objects(name, (entry or component).version, ours)
-    if restored != record:
+    if (restored := _restored_record(site, backup, state)) != site.record:
         site.save(restored)
         site.progress("Restored the record.")
+
+
+def _restored_record(site: Site, backup: Backup, state: ClusterState) -> Record:
+    """A record that was pieced together has no versions or notes, so the backup's comes first."""
+    restored = record = site.record
+    if record.recovered or record == Record():
+        is_same_cluster = backup.manifest.cluster == pipelines.cluster_id(site)
+        restored = Record(notes=dict(state.notes if is_same_cluster else record.notes))
+    for name, component in state.components.items():
+        entry = restored.components.get(name)
+        listed = set(entry.objects if entry else ())
+        refs = [ref for ref in map(Ref._make, component.objects) if ref not in listed]
+        found = zip(refs, each(site.cluster.read, refs), strict=True)
+        if ours := [ref for ref, obj in found if obj and is_ours(obj)]:
+            restored = restored.with_objects(name, (entry or component).version, ours)
+    listed = restored.refs()
+    for name, entry in record.components.items():
+        if since_backup := [ref for ref in entry.objects if ref not in listed]:
+            if name not in restored.components:  # Of unknown origin, so never pruned as a whole.
+                restored.notes[FROM_DEPLOY] = {**restored.notes.get(FROM_DEPLOY, {}), name: True}
+            version = restored.components.get(name, entry).version
+            restored = restored.with_objects(name, version, since_backup)
+    return restored
 
 
 def _services(site: Site) -> list[Obj]:

@@ -19,8 +19,9 @@ import pytest
 import yaml
 
 from mlrack.backup.artifacts import _Key
-from mlrack.kube.objects import dig, is_true, named, select
-from mlrack.kube.record import RECORD, read_record
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Ref, dig, is_true, named, select
+from mlrack.kube.record import FROM_DEPLOY, RECORD, read_record, write_record
 from tests.support.backups import FORMAT_1, write_format_1
 from tests.support.clusters import eventually
 from tests.support.data_stores import INVENTORY, NAMESPACE, DataStores
@@ -238,7 +239,6 @@ def test_a_killed_backup_is_no_backup_and_the_next_clears_it_away(stores, tmp_pa
     assert list(tmp_path.iterdir()) == [Path(done.stdout.strip())]
 
 
-@pytest.mark.slow
 def test_lost_credentials_and_a_lost_record_come_back(stores, tmp_path):
     succeeds(stores.mlrack("backup", tmp_path))
     record, secrets = read_record(stores.client), [stores.secret(name) for name in SECRETS]
@@ -252,6 +252,28 @@ def test_lost_credentials_and_a_lost_record_come_back(stores, tmp_path):
     assert read_record(stores.client) == record
     assert [stores.secret(name) for name in SECRETS] == secrets
     succeeds(stores.mlrack("plan"))
+
+
+@pytest.mark.slow
+def test_a_restored_record_also_lists_what_came_after_the_backup(stores, tmp_path):
+    succeeds(stores.mlrack("backup", tmp_path))
+    record = read_record(stores.client)
+    later = {name: named("v1", "ConfigMap", name, NAMESPACE) for name in ("pipelines", "later")}
+    for name, obj in later.items():
+        obj["metadata"]["labels"] = {COMPONENT: name}
+        stores.client.apply(obj)
+    stores.client.delete(stores.client.read(RECORD))
+    try:
+        succeeds(stores.mlrack("restore", tmp_path, "--credentials-only"))
+
+        found = read_record(stores.client)
+        assert found.refs() == record.refs() | set(map(Ref.of, later.values()))
+        assert found.components["pipelines"].version == record.components["pipelines"].version
+        assert found.notes == {**record.notes, FROM_DEPLOY: {"later": True}}
+    finally:
+        for obj in later.values():
+            stores.client.delete(obj)
+        write_record(stores.client, record)
 
 
 @pytest.mark.slow
