@@ -128,11 +128,24 @@ def test_while_a_job_runs_it_only_converges(lab, site):
     assert client.get("scheduling.k8s.io/v1", "PriorityClass", "training-priority")
 
 
+@pytest.fixture(scope="module")
+def kill_points(clone_deployed, new_module_sandbox):
+    """Kueue's controller, then nine points from a rebuild's first writes to its last."""
+    sandbox = clone_deployed(new_module_sandbox)
+    done = finish(start(sandbox, *REBUILD))
+    assert done.returncode == 0, done.output
+    writes = len(work(sandbox))
+    sandbox.down()
+    return ["/deployments/kueue-controller-manager", *(3 + (writes - 6) * n // 8 for n in range(9))]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("point", ["/deployments/kueue-controller-manager", *range(3, 200, 22)])
-def test_the_next_run_finishes_one_that_was_killed_and_the_history_shows_both(deployed, point):
+@pytest.mark.parametrize("point", range(10))
+def test_the_next_run_finishes_one_that_was_killed_and_the_history_shows_both(
+    kill_points, deployed, point
+):
     before, data = state(deployed), claims(deployed)
-    kill_after(deployed, REBUILD, point)
+    kill_after(deployed, REBUILD, kill_points[point])
 
     done = finish(start(deployed, *REBUILD))
 
