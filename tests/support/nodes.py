@@ -10,7 +10,7 @@ from tests.support.lab import KUEUE
 def driver_pods(client):
     pods = client.list("v1", "Pod", "gpu-operator")
     running = (pod for pod in pods if operand(pod) == DRIVER and not is_deleted(pod))
-    return {pod["spec"].get("nodeName"): pod for pod in running}
+    return {pod["spec"].get("nodeName", ""): pod for pod in running}  # "" until it is scheduled.
 
 
 def drivers(client):
