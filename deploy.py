@@ -4,6 +4,7 @@ from mlrack.deploy import prune, together
 from mlrack.tasks import (
     gpu_operator,
     hosts,
+    kubeflow,
     kueue,
     local_path,
     logins,
@@ -27,6 +28,7 @@ hosts.nvidia_runtime()
 
 # A component whose line you drop is left as it is. `NAME_enabled = False` removes it.
 with together():  # Their images are pulled at the same time.
+    kubeflow.install()
     gpu_operator.install()
     nodes.install()
     local_path.install()

@@ -16,7 +16,7 @@ from mlrack.kube.objects import Obj, Ref, is_deleted
 from mlrack.kube.paths import Path
 from mlrack.kube.pods import UNFINISHED
 from mlrack.kube.wait import Gate
-from mlrack.pins import minor
+from mlrack.pins import minor, versions
 
 if TYPE_CHECKING:
     from mlrack.settings import Settings
@@ -178,6 +178,8 @@ class Rules:
     runtime_objects: tuple[Obj, ...] = ()
     #: Whether a full Kubeflow has one of its own, which is then never taken over.
     in_kubeflow = False
+    #: For one that is never taken over at all: what to call the one that the cluster has.
+    never_adopted = ""
     #: Components whose version must fit its own, so that it is not upgraded while they are held.
     upgrades_with: tuple[str, ...] = ()
 
@@ -254,12 +256,26 @@ class Component:
     location: ComponentLocation | None = None
     #: Components that must be listed or installed, and are done before it begins.
     requires: tuple[str, ...] = ()
+    #: The settings that must all be true for it to be installed. The default is `NAME_enabled`.
+    switches: tuple[str, ...] = ()
+
+    @property
+    def switch(self) -> str:
+        """The setting that messages name."""
+        return self.switches[0] if self.switches else f"{self.name}_enabled"
 
     def enabled(self, settings: "Settings") -> bool:
-        return bool(getattr(settings, f"{self.name}_enabled", True))
+        return all(getattr(settings, name, True) for name in self.switches or [self.switch])
+
+    def required(self, settings: "Settings") -> tuple[str, ...]:
+        return self.requires
+
+    def pinned(self, settings: "Settings") -> tuple[str, ...]:
+        return self.sources
 
     def version(self, settings: "Settings") -> str:
-        return settings.version_of(self.name)
+        """One that no release names has its newest pin."""
+        return settings.version_of(self.name, versions(self.sources[0])[-1] if self.sources else "")
 
     def origin(self, settings: "Settings") -> tuple[Any, Any]:
         """Its source in place of the pins, and its chart's values. The settings' come first."""

@@ -114,7 +114,9 @@ class Site:
         """The component's sources, rendered. The objects are the caller's to change."""
         source, values = component.origin(self.settings)
         own = {"source": source, "values": values, "mirror": self.mirror, "warn": self.warn}
-        return sources.load(component.sources, component.version(self.settings), **own)
+        return sources.load(
+            component.pinned(self.settings), component.version(self.settings), **own
+        )
 
     def render(self, template: str | Path, /, **values: Any) -> list[Obj]:
         return render_objects(template, **values)

@@ -46,13 +46,13 @@ def _needed(run: Run) -> Iterator[sources.SourceRequest]:
         if not component.enabled(site.settings):
             continue
         own, values = component.origin(site.settings)
-        if own or component.sources:
-            version = component.version(site.settings)
-            yield from sources.resolve(component.sources, version, own, values)
-        if not own and component.sources:
+        pinned = component.pinned(site.settings)
+        if own or pinned:
+            yield from sources.resolve(pinned, component.version(site.settings), own, values)
+        if not own and pinned:
             # A pin that no release names is one that an upgrade must pass through.
-            for version in pins.versions(component.sources[0]):
+            for version in pins.versions(pinned[0]):
                 if version not in released:
-                    yield from sources.resolve(component.sources, version, None, values)
+                    yield from sources.resolve(pinned, version, None, values)
     for name in _STORAGE_DRIVERS:
         yield from sources.resolve([name], None)

@@ -12,7 +12,7 @@ from mlrack.deploy.verdict import changes_made, failure
 from mlrack.errors import MlrackError, some
 from mlrack.lifecycle.rebuild import TakeDown, is_unready, reasons_to_stay
 from mlrack.lifecycle.report import Report, reporting
-from mlrack.lifecycle.uninstall import Uninstall
+from mlrack.lifecycle.uninstall import Uninstall, required_by
 from mlrack.run import Run
 from mlrack.run.guard import job_names
 from mlrack.verify.results import FAILED
@@ -57,13 +57,14 @@ def command(inventory: str, data: tuple[str, ...], yes: bool) -> None:
 
 
 def _going(run: Run) -> list[str]:
-    names = []
-    for part in run.stack.selected:
-        name = part.component.name
-        if reason := next(reasons_to_stay(run.stack, part, run.changes.get(name, [])), None):
+    names: list[str] = []
+    for part in reversed(run.stack.selected):  # Those first that may require the others.
+        name, needing = part.component.name, required_by(run.everything, part.component.name, names)
+        reasons = reasons_to_stay(run.stack, part, run.changes.get(name, []))
+        if reason := f"{some(needing)} stays, and requires it" if needing else next(reasons, None):
             run.site.warn(f"{part.component.title} is converged in place: {reason}.")
         elif part.objects():
-            names.append(name)
+            names.insert(0, name)
     return names
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pyinfra.api.exceptions import PyinfraError
@@ -159,7 +159,7 @@ class Block:
                 for title, steps in ctx_host.get().loop(list(order.remaining_steps(stack))):
                     converge(run, title, steps)
                 last = [SaveNotes(run.site)]
-                run.notes += [n for part in stack.selected for n in part.component.notes(run.site)]
+                run.notes += [partial(part.component.notes, run.site) for part in stack.selected]
             converge(run, "Record the results", last, barrier=True)
 
     def _stack(self) -> Stack:

@@ -9,6 +9,7 @@ from mlrack.component import Component
 from mlrack.errors import MlrackError
 from mlrack.paths import TASKS
 from mlrack.settings import Settings
+from mlrack.settings.kubeflow import PARTS
 from mlrack.settings.model import with_components
 
 # A namespace that several components ship is labelled as the first one's. So that no label ever
@@ -26,12 +27,12 @@ def packaged() -> tuple[str, ...]:
     names = sorted(main.parent.name for main in TASKS.glob("*/main.py"))
     for name in names:
         importlib.import_module(f"mlrack.tasks.{name}")
-    return tuple(names)
+    return (*(name for name in names if name in declared), *PARTS)
 
 
 def tasks() -> list[Component]:
     packaged()
-    return [declared[name] for name in dict.fromkeys([*_RELEASED, *sorted(declared)])]
+    return [declared[name] for name in dict.fromkeys([*_RELEASED, *PARTS, *sorted(declared)])]
 
 
 def settings_model() -> type[Settings]:

@@ -43,7 +43,7 @@ def print_verdict(state: State, report: Report) -> None:
     run = Run.opened(state)
     finished = not state.is_executing or state.current_stage == StateStage.Disconnect
     if run and finished and not state.failed_hosts and (state.is_executing or not report.errors):
-        notes = run.notes if state.is_executing else []
+        notes = [line for lines in run.notes for line in lines()] if state.is_executing else []
         lines, colour = [*notes, changes_made(run)], "yellow" if run.held else "green"
     else:
         lines, colour = [failure(state, run, report)], "red"

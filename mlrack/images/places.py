@@ -17,6 +17,8 @@ _IMAGE_FLAG = re.compile(r"--?[\w.-]*(image|prometheus-config-reloader)", re.IGN
 _NAMES_AN_IMAGE = re.compile(r"""image["']?\s*:""", re.IGNORECASE)
 _CONTAINER_LISTS = ("containers", "initContainers", "ephemeralContainers")
 _ARGO_CONFIG = "workflow-controller-configmap"
+# The notebook form's lists of images.
+_CHOICES = re.compile(r"image(Group\w+)?")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Rewriter:
                     self._pod(value, child)
                 elif key in ("args", "command") and isinstance(child, list):
                     self._arguments(child)
+                elif _CHOICES.fullmatch(key) and dig(child, "options"):
+                    child["value"] = self._guess(child.get("value"))
+                    child["options"] = list(map(self._guess, child["options"]))
                 elif isinstance(child, dict | list):
                     self._walk(child)
                 elif _IMAGE_KEY.search(key):
@@ -100,7 +105,8 @@ class Rewriter:
 
 def _is_data(config_map: Obj, key: str) -> bool:
     """Scripts and templates are left as they are."""
-    return key.endswith((".yaml", ".yml", ".json")) or name_of(config_map) == _ARGO_CONFIG
+    all_yaml = name_of(config_map) in (_ARGO_CONFIG, "trial-templates")
+    return all_yaml or key.endswith((".yaml", ".yml", ".json"))
 
 
 def _edit_file(data: Obj, key: str, edit: Callable[[Obj], None]) -> None:

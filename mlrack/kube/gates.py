@@ -1,5 +1,6 @@
 """The conditions that most components wait for."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -251,7 +252,8 @@ class Probe(Gate):
         except NotServed as error:
             return Pending(error.cause)
         except ApiError as error:
-            if "denied the request" in error.message or error.reason == "AlreadyExists":
+            denied = re.search("denied (the )?request", error.message)  # A webhook, or a policy.
+            if denied or error.reason == "AlreadyExists":
                 return None
             if self._controller and "x509" in error.message:
                 return Pending(error.message, cure=restarter(client, *self._controller))

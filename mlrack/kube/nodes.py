@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mlrack.kube.objects import Obj, annotations, dig, labels, name_of
+from mlrack.kube.objects import Obj, annotations, dig, is_true, labels, name_of
 
 #: Annotation, from `mlrack node drain` until the node takes work again.
 DRAIN = "mlrack/drain"
@@ -58,3 +58,12 @@ def local_volumes(volumes: Iterable[Obj], node: Obj) -> list[Obj]:
         return bool(terms) and all(map(pins_here, terms))
 
     return list(filter(is_local, volumes))
+
+
+def some_address(nodes: Iterable[Obj]) -> str:
+    """That of a node which is ready, for people to reach a node port at."""
+    for node in (node for node in nodes if is_true(node, "Ready")):
+        for entry in dig(node, "status", "addresses", default=[]):
+            if entry["type"] == "InternalIP":
+                return str(entry["address"])
+    return "NODE"

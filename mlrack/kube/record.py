@@ -10,7 +10,7 @@ from mlrack.errors import MlrackError
 from mlrack.kube.apply import wave
 from mlrack.kube.client import Client
 from mlrack.kube.discovery import Resource
-from mlrack.kube.names import COMPONENT
+from mlrack.kube.names import COMPONENT, WORKLOADS
 from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, named
 from mlrack.kube.ownership import is_applied
 from mlrack.kube.parallel import each
@@ -44,6 +44,10 @@ class Record:
         listed = self.components.get(component, Entry()).objects
         entry = Entry(version, list(dict.fromkeys([*listed, *refs])))
         return Record({**self.components, component: entry}, self.notes)
+
+    def has_workloads(self, component: str) -> bool:
+        """After an uninstall, it lists only the data that stayed."""
+        return any(ref.kind in WORKLOADS for ref in self.components.get(component, Entry()).objects)
 
     def refs(self) -> set[Ref]:
         return {ref for entry in self.components.values() for ref in entry.objects}

@@ -30,8 +30,8 @@ def check(stack: Stack) -> Iterator[Problem]:
     adopt, begun = stack.site.settings.adopt, stack.site.recall(NOTE) or {}
     for finding in survey(stack):
         name = finding.component.name
-        has_switch = hasattr(stack.site.settings, f"{name}_enabled")
-        off = f"{name}_enabled = False" if has_switch else f"{name} to nothing"
+        switch = finding.component.switch
+        off = f"{switch} = False" if hasattr(stack.site.settings, switch) else f"{name} to nothing"
         for manager, refs in finding.managers.items():
             yield Problem(
                 name,
@@ -175,7 +175,7 @@ def _lost_values(stack: Stack, finding: Finding) -> Iterator[Problem]:
     name = component.name
     for release in finding.releases:
         version = component.version(settings)
-        wanted = sources.resolve(component.sources, version, *component.origin(settings))
+        wanted = sources.resolve(component.pinned(settings), version, *component.origin(settings))
         charts = [one.recipe.values or {} for one in wanted if one.recipe.chart]
         if lost := lost_values(release, charts[0] if charts else {}):
             yield caution(

@@ -134,8 +134,9 @@ def _uids(diffs: Iterable[ObjectDiff]) -> set[str]:
 def _find_managers(
     stack: Stack, finding: Finding, diffs: list[ObjectDiff], known: set[Ref]
 ) -> None:
-    theirs = finding.component.rules.in_kubeflow and kubeflow.is_present(stack.site)
-    owner = "a full Kubeflow" if theirs else ""
+    rules = finding.component.rules
+    theirs = rules.in_kubeflow and kubeflow.is_foreign(stack.site)
+    owner = "a full Kubeflow" if theirs else rules.never_adopted
     ours = _uids(diffs)
     for obj in (*finding.namesakes, *finding.copies):
         if manager := manager_of(obj, ours) or owner:

@@ -1,9 +1,9 @@
 """Removes what the record lists. It needs no source, and no controller that still works."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from mlrack.component import Step
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, some
 from mlrack.kube.changes import Change
 from mlrack.kube.objects import Obj, Ref, dig
 from mlrack.kube.prune import Removal, remove, will_be_reclaimed
@@ -16,12 +16,31 @@ from mlrack.stack import Stack
 
 
 def uninstall_steps(stack: Stack, *, delete_data: bool, delete_jobs: bool) -> Iterator[Step]:
+    going = [each.name for each in stack.components if stack.is_selected(each.name)]
+    for name in filter(stack.site.record.has_workloads, going):
+        if needing := required_by(stack, name, going):
+            raise MlrackError(
+                f"{some(needing)} would stay, and requires {name}. Nothing was removed.",
+                "Name that in `only` too. Or switch the component off, and deploy.",
+            )
     uninstall = Uninstall(stack, delete_data=delete_data)
     yield EndJobs(stack, uninstall, delete=delete_jobs or stack.site.settings.disrupt_jobs)
     yield uninstall
     for component in stack.components:
         if stack.is_selected(component.name):
             yield from component.rules.after_removal(stack.site)
+
+
+def required_by(stack: Stack, name: str, going: Collection[str]) -> list[str]:
+    """The components that would run on without it."""
+    site = stack.site
+    return [
+        each.name
+        for each in stack.components
+        if name in each.required(site.settings)
+        and each.name not in going
+        and site.record.has_workloads(each.name)
+    ]
 
 
 class EndJobs(Step):

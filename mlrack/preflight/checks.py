@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from mlrack.errors import MlrackError, Problem, ProblemsError
-from mlrack.kube.names import WORKLOADS
 from mlrack.kube.objects import dig
-from mlrack.kube.record import Entry
 from mlrack.lifecycle import adoption, report, upgrade
 from mlrack.preflight import HostCheck, cluster, host_checks, neighbours, slips
 from mlrack.preflight.inventory import ungrouped_hosts
 from mlrack.run import Run
+from mlrack.settings.kubeflow import CERT_MANAGER, PARTS
 from mlrack.settings.types import suggest
 from mlrack.site import Site
 from mlrack.stack import Stack, kubeflow
@@ -86,13 +85,13 @@ def _component_problems(stack: Stack, listed: list[str]) -> Iterator[Problem]:
         name = part.component.name
         for check in part.checks:
             yield from _guarded(name, check)
-        for needed in part.component.requires:
-            recorded = site.record.components.get(needed, Entry()).objects
-            if needed not in coming and not any(ref.kind in WORKLOADS for ref in recorded):
+        for needed in part.component.required(site.settings):
+            if needed not in coming and not _is_installed(site, needed):
+                line = "kubeflow" if needed in PARTS else needed
                 yield Problem(
                     name,
-                    f"It requires {needed}, which is neither installed nor part of this run.",
-                    f"List {needed} in deploy.py, in this block or before it, and switch it on.",
+                    f"It requires {line}, which is neither installed nor part of this run.",
+                    f"List {line} in deploy.py, in this block or before it, and switch it on.",
                 )
     yield from _guarded("other software", partial(neighbours.check, stack))
     yield from _guarded("adoption", partial(adoption.check, stack))
@@ -100,6 +99,13 @@ def _component_problems(stack: Stack, listed: list[str]) -> Iterator[Problem]:
     yield from upgrades
     explained = {problem.subject for problem in upgrades}
     yield from (each for each in _invalid_objects(stack) if each.subject not in explained)
+
+
+def _is_installed(site: Site, name: str) -> bool:
+    # Beside a cert-manager of the cluster's own, only the issuer is ours.
+    return site.record.has_workloads(name) or (
+        name == CERT_MANAGER and name in site.record.components
+    )
 
 
 def _invalid_objects(stack: Stack) -> Iterator[Problem]:

@@ -9,10 +9,9 @@ from fnmatch import fnmatchcase
 from mlrack import preflight
 from mlrack.component import Neighbour, Rules, listing
 from mlrack.errors import Problem, caution, some
-from mlrack.kube.names import COMPONENT, WORKLOADS
+from mlrack.kube.names import COMPONENT
 from mlrack.kube.objects import Obj, Ref, dig, is_deleted, name_of, owners, select
 from mlrack.kube.ownership import is_ours
-from mlrack.kube.record import Entry
 from mlrack.lifecycle.programs import container_running, foreign_workloads
 from mlrack.lifecycle.survey import survey
 from mlrack.preflight.rights import holders
@@ -29,8 +28,7 @@ def check(stack: Stack) -> Iterator[Problem]:
         handled.update(map(Ref.of, [*finding.copies, *(obj for obj, _ in finding.obsolete)]))
     for part in stack.selected:
         component = part.component
-        recorded = site.record.components.get(component.name, Entry()).objects
-        arriving = not any(ref.kind in WORKLOADS for ref in recorded)
+        arriving = not site.record.has_workloads(component.name)
         for neighbour in component.rules.neighbours:
             for workload in running(site, neighbour, thorough=arriving):
                 if (ref := Ref.of(workload)) in handled or not component.rules.is_rival(workload):
@@ -39,7 +37,7 @@ def check(stack: Stack) -> Iterator[Problem]:
                     yield Problem(
                         component.name,
                         f"{ref} is another {neighbour.title}, and the two would fight.",
-                        f"To go on using it, set {component.name}_enabled = False. Or remove it. "
+                        f"To go on using it, set {component.switch} = False. Or remove it. "
                         f'If it is no such thing, add "{ref}" to harmless_workloads.',
                     )
                 elif problem := neighbour.judge(site, workload, part.objects()):

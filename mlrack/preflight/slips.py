@@ -50,7 +50,7 @@ def check(stack: Stack) -> Iterator[Problem]:
         if not stack.is_selected(name := component.name) or name not in recorded:
             continue
         stale = [r for r in recorded[name].objects if r not in needed and r.kind not in _SAFE]
-        if not wanted.get(name) and hasattr(site.settings, f"{name}_enabled"):
+        if not wanted.get(name) and hasattr(site.settings, component.switch):
             yield from _emptied(site, component, stale)
             continue
         yield from _new_version(site.settings, component, recorded[name])
@@ -112,8 +112,9 @@ def _at_stake(site: Site, refs: dict[str, Ref]) -> Iterator[str]:
 
 
 def _emptied(site: Site, component: Component, stale: list[Ref]) -> Iterator[Problem]:
-    switch = f"{component.name}_enabled"
-    said = switch in site.settings.model_fields_set and not getattr(site.settings, switch)
+    switch, settings = component.switch, site.settings
+    given = settings.model_fields_set.intersection(component.switches or [switch])
+    said = any(not getattr(settings, name) for name in given)
     if not said and (lost := list(_at_stake(site, {str(ref): ref for ref in stale}))):
         yield Problem(
             component.name,

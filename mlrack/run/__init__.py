@@ -58,8 +58,8 @@ class Run(BaseStateCallback):
         self.changes: dict[str, list[Change]] = {}
         #: The components that deploy.py has listed so far, in its order.
         self.listed: list[str] = []
-        #: Lines for the end of a deploy.
-        self.notes: list[str] = []
+        #: They give lines for the end of a deploy, such as an address that is known only then.
+        self.notes: list[Callable[[], Iterable[str]]] = []
         #: Whether it goes as far as the prune, and so leaves no drift.
         self.pruned = False
         #: The hashes of the operations that work on the cluster, and of those that propose changes.

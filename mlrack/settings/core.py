@@ -89,9 +89,9 @@ class CoreSettings(Model):
             raise ValueError(f"there is no release {text!r}. {suggest(text, RELEASES)}")
         return text
 
-    def version_of(self, component: str) -> str:
-        """The version that is set, else the release's. Empty for a component with neither."""
-        pinned = RELEASES[self.stack_release].get(component, "")
+    def version_of(self, component: str, default: str = "") -> str:
+        """The version that is set, else the release's."""
+        pinned = RELEASES[self.stack_release].get(component, default)
         chosen: str = getattr(self, f"{component}_version", None) or pinned
         if re.match(r"v?\d", chosen) and pinned:  # Tags differ in whether they have the "v".
             return ("v" if pinned.startswith("v") else "") + chosen.removeprefix("v")

@@ -53,6 +53,7 @@ _TITLES = {
     "TeamSettings": "Teams and logins",
     "StorageSettings": "Storage",
     "PipelinesSettings": "Pipelines",
+    "KubeflowSettings": "Kubeflow",
     "MonitoringSettings": "Monitoring",
     "LifecycleSettings": "Adoption, upgrades and reports",
     "VerifySettings": "Verification",

@@ -8,6 +8,7 @@ from pydantic import create_model
 from mlrack.settings.core import ComponentSettings, check_versions
 from mlrack.settings.gpu import GpuSettings
 from mlrack.settings.hosts import HostSettings
+from mlrack.settings.kubeflow import PARTS, KubeflowSettings, check_kubeflow
 from mlrack.settings.lifecycle import LifecycleSettings
 from mlrack.settings.monitoring import MonitoringSettings
 from mlrack.settings.pipelines import PipelinesSettings
@@ -25,6 +26,7 @@ class Settings(
     TeamSettings,
     StorageSettings,
     PipelinesSettings,
+    KubeflowSettings,
     MonitoringSettings,
     LifecycleSettings,
     VerifySettings,
@@ -39,10 +41,11 @@ def with_components(names: Iterable[str]) -> type[Settings]:
         for name in names
         for key in ("enabled", "version", "source", "values", "patches")
         if f"{name}_{key}" not in Settings.model_fields
+        and not (key == "enabled" and name in PARTS)
         and (field := Settings.model_fields[f"kueue_{key}"])
     }
     return create_model("Settings", __base__=Settings, **fields) if fields else Settings
 
 
 #: The rules that span several settings.
-CHECKS = (check_versions, check_queues, check_teams)
+CHECKS = (check_versions, check_queues, check_teams, check_kubeflow)

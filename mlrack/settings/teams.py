@@ -195,7 +195,7 @@ class TeamSettings(Model):
     """Patches to the teams' objects."""
 
     logins: list[Login] = Field(default_factory=list)
-    """Accounts in the Dex of an existing Kubeflow."""
+    """Accounts in Kubeflow's Dex, whether mlrack installs that or someone else did."""
 
 
 def shared_namespaces(settings: "Settings") -> list[str]:

@@ -133,7 +133,7 @@ class Stack:
                 yield from map(parse_path, rule.fields)
 
     def _part(self, component: Component) -> RenderedComponent:
-        listed = Listing(component, list(map(After, component.requires)))
+        listed = Listing(component, list(map(After, component.required(self.site.settings))))
         token = LISTING.set(listed)
         try:
             component.list_steps(self.site)

@@ -1,14 +1,18 @@
-"""What belongs to a full Kubeflow that is on the cluster already, and must be left to it."""
+"""Whose Kubeflow the cluster has. Someone else's is left to them, and ours comes and goes whole."""
 
 from collections.abc import Callable, Iterator
 
-from mlrack.errors import Problem
-from mlrack.kube.objects import Obj, labels, name_of, owners
+from mlrack.component import JobKind
+from mlrack.errors import Problem, some
+from mlrack.kube.objects import Obj, Ref, annotations, labels, name_of, owners
 from mlrack.kube.ownership import is_ours
+from mlrack.kube.record import Entry
+from mlrack.settings.kubeflow import DASHBOARD, ISTIO, PARTS
 from mlrack.site import Site
 
 PROFILE_API = "kubeflow.org/v1"
 
+_PROFILES = Ref("apiextensions.k8s.io", "CustomResourceDefinition", "", "profiles.kubeflow.org")
 # Our components that it may have too: the namespace and the name of their main Deployment.
 _OVERLAP = {
     "pipelines": ("kubeflow", "ml-pipeline"),
@@ -17,8 +21,22 @@ _OVERLAP = {
 }
 
 
-def is_present(site: Site) -> bool:
-    return site.live.serves(PROFILE_API, "Profile")
+def is_foreign(site: Site) -> bool:
+    return site.live.serves(PROFILE_API, "Profile") and not brought_profiles(site)
+
+
+def brought_profiles(site: Site) -> bool:
+    """Whether their CRD is ours. It outlives our Kubeflow for as long as it holds any."""
+    return _PROFILES in site.record.components.get(DASHBOARD, Entry()).objects
+
+
+def teams_are_profiles(site: Site) -> bool:
+    return site.settings.kubeflow_enabled or is_foreign(site)
+
+
+def running_notebooks(site: Site) -> list[Obj]:
+    found = JobKind("kubeflow.org/", "Notebook").unfinished(site)
+    return [each for each in found if "kubeflow-resource-stopped" not in annotations(each)]
 
 
 def namespaces(site: Site) -> dict[str, Obj]:
@@ -32,15 +50,46 @@ def namespaces(site: Site) -> dict[str, Obj]:
 
 def without_its_namespaces(site: Site, objects: list[Obj]) -> list[Obj]:
     """Their labels decide on sidecars and pod security, so we may use them but not apply them."""
-    if not is_present(site):
+    if not is_foreign(site):
         return objects
     return [o for o in objects if o["kind"] != "Namespace" or not _its_namespace(site, name_of(o))]
 
 
 def check(site: Site, is_selected: Callable[[str], bool]) -> Iterator[Problem]:
-    """Where Kubeflow has a component of its own, adoption says so. This is for where it has not."""
-    if not is_present(site):
+    if is_foreign(site):
+        yield from _barred(site, is_selected)
+    elif site.settings.kubeflow_enabled != site.record.has_workloads(ISTIO):
+        yield from _switching(site, is_selected)
+
+
+def _switching(site: Site, is_selected: Callable[[str], bool]) -> Iterator[Problem]:
+    """The namespace `kubeflow` enters or leaves the mesh, and all that runs there must follow."""
+    affected, settings = (*PARTS, "trainer_v1", "pipelines"), site.settings
+    if not any(map(is_selected, affected)):
         return
+    if left := [n for n in affected if site.record.has_workloads(n) and not is_selected(n)]:
+        yield Problem(
+            "kubeflow_enabled",
+            f"Its change concerns {some(left)} too, which this run or this block leaves out.",
+            "Run without `only`, and with `kubeflow.install()` in the block of the others.",
+        )
+    spared = not (settings.kubeflow_enabled or settings.disrupt_jobs)
+    if spared and (running := running_notebooks(site)):
+        yield Problem(
+            "kubeflow_enabled",
+            f"These run, and would be cut off: {some(map(Ref.of, running))}.",
+            "Have them stopped, or run once with `--data disrupt_jobs=true`.",
+        )
+
+
+def _barred(site: Site, is_selected: Callable[[str], bool]) -> Iterator[Problem]:
+    """Where Kubeflow has a component of its own, adoption says so. This is for where it has not."""
+    if site.settings.kubeflow_enabled:
+        yield Problem(
+            "kubeflow_enabled",
+            "The cluster has a Kubeflow that mlrack did not install, and that is never taken over.",
+            "Set kubeflow_enabled = False: `teams` and `logins` then go into that one.",
+        )
     for component, (home, name) in _OVERLAP.items():
         level = labels(_its_namespace(site, home)).get("pod-security.kubernetes.io/enforce")
         wanted = site.enabled(component) and is_selected(component)

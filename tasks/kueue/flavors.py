@@ -54,12 +54,14 @@ def flavor_objects(site: Site) -> list[Obj]:
     settings, flavors = site.settings, []
     for name, pool in pools(site).items():
         marks = {} if pool.flavor in settings.named_flavors else {MODEL: "true"}
-        selector = pool.flavor.node_labels | (
-            {FLAVOR: name} if _goes_by_our_label(settings) else {}
-        )
+        selector = selector_of(settings, pool.flavor)
         given = [each.as_object() for each in pool.flavor.tolerations]
         flavors.append((name, marks, selector, tolerations_for(pool.nodes, given)))
     return site.render("kueue/flavors.yaml.j2", flavors=flavors)
+
+
+def selector_of(settings: Settings, flavor: Flavor) -> dict[str, str]:
+    return flavor.node_labels | ({FLAVOR: flavor.name} if _goes_by_our_label(settings) else {})
 
 
 def flavor_labels(site: Site) -> Iterator[tuple[Obj, Obj]]:

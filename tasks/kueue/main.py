@@ -68,9 +68,10 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
             ensure(config, "fairSharing").setdefault("preemptionStrategies", list(_TAKING_BACK))
         if site.enabled("monitoring"):
             ensure(config, "metrics")["enableClusterQueueResources"] = True
+    bound = [team.name for team in site.settings.teams if team.is_bound]
     for configuration in objects:
         if configuration["kind"] in WEBHOOK_CONFIGURATIONS:
-            scope(configuration, [team.name for team in site.settings.teams if team.is_bound])
+            scope(configuration, bound, notebooks=site.enabled("kubeflow"))
     namespaces = [named("v1", "Namespace", name) for name in site.settings.job_namespaces]
     return [*objects, *namespaces]
 

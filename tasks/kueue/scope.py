@@ -19,10 +19,14 @@ ASKS_FOR_GPUS = (
     "(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, "
     "c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/')))"
 )
+_IS_NOTEBOOK = "object.metadata.?labels[?'notebook-name'].hasValue()"
 
 
-def scope(configuration: Obj, bound: list[str]) -> None:
-    """Jobs that name a queue, and in the `bound` namespaces those that it is to give one."""
+def scope(configuration: Obj, bound: list[str], *, notebooks: bool = False) -> None:
+    """Jobs that name a queue, and those that it is to give one.
+
+    Those are all in the `bound` namespaces and, with `notebooks`, any notebook on a GPU.
+    """
     held = {f"{kind.lower()}s" for kinds in HELD_KINDS.values() for kind in kinds}
     for webhook in configuration["webhooks"]:
         rules = webhook.get("rules", [])
@@ -30,8 +34,11 @@ def scope(configuration: Obj, bound: list[str]) -> None:
             continue
         resources = {name for rule in rules for name in rule.get("resources", [])}
         gives_queues = configuration["kind"].startswith("Mutating") and resources <= {*held, "pods"}
-        if bound and gives_queues:
+        sees_notebooks = notebooks and "pods" in resources
+        if gives_queues and (bound or sees_notebooks):
             unlabelled = f"request.namespace in {json.dumps(sorted(bound))}"
+            if sees_notebooks:
+                unlabelled = f"({unlabelled} || {_IS_NOTEBOOK})"
             unlabelled += f" && {ASKS_FOR_GPUS}" if "pods" in resources else ""
             labelled = f"object.metadata.?labels[?'{QUEUE_LABEL}'].hasValue()"
             condition = {"name": "mlrack-queued", "expression": f"{labelled} || {unlabelled}"}

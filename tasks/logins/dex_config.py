@@ -1,11 +1,15 @@
-"""Edits the list of users in Dex's configuration, and keeps its comments."""
+"""The list of users in Dex's configuration. An edit keeps its comments."""
 
 import io
 import json
+import uuid
 
 from mlrack.errors import MlrackError
-from mlrack.kube.objects import Obj
+from mlrack.kube.objects import Obj, digest
 from mlrack.yamlfile import parse_documents
+
+#: Starts the keys that hold our users' hashes, and so tells our users from all others.
+PREFIX = "MLRACK_"
 
 _USERS = "staticPasswords"
 _REMEDY = "Correct the key config.yaml of ConfigMap/auth/dex."
@@ -26,6 +30,19 @@ def parse_config(text: str) -> Obj:
 
 def users_of(config: Obj) -> list[Obj]:
     return config.get(_USERS) or []
+
+
+def hash_key(email: str) -> str:
+    return PREFIX + digest(email.lower())[:20].upper()
+
+
+def dex_user(email: str, username: str | None = None, user_id: str | None = None) -> Obj:
+    return {
+        "email": email,
+        "username": username or email.partition("@")[0],
+        "userID": user_id or str(uuid.uuid5(uuid.NAMESPACE_URL, f"mailto:{email.lower()}")),
+        "hashFromEnv": hash_key(email),
+    }
 
 
 def with_users(text: str, users: list[Obj]) -> str:

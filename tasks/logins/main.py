@@ -2,7 +2,6 @@
 
 import base64
 import secrets
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -12,21 +11,21 @@ from mlrack.deploy import component
 from mlrack.errors import MlrackError, Problem, caution
 from mlrack.kube.changes import Change
 from mlrack.kube.gates import WorkloadReady
-from mlrack.kube.objects import Obj, Ref, annotations, containers, dig, digest
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, Ref, annotations, containers, dig, labels
 from mlrack.operations import kubernetes
 from mlrack.preflight import slips
+from mlrack.settings.kubeflow import ENTRANCE
 from mlrack.settings.teams import Login
 from mlrack.site import Site
 from mlrack.tasks.common.edits import Edit, Edits, patching
 
-from .dex_config import parse_config, users_of, with_users
-from .passwords import password_hash, read_password
+from .dex_config import PREFIX, dex_user, hash_key, parse_config, users_of, with_users
+from .passwords import password_hash, unreadable_passwords
 
 _NAMESPACE = "auth"
 _KEY = "config.yaml"
 _PASSWORDS = "dex-passwords"
-# Starts the keys that hold our users' hashes, and so tells our users from all others.
-_PREFIX = "MLRACK_"
 # Annotation. Each write to the ConfigMap or the Secret renews it, and Dex's pod template repeats
 # both, so a run that is killed before the restart leaves it due.
 _STAMP = "mlrack/logins"
@@ -43,6 +42,10 @@ class _Rules(Rules):
 # It is always on, since the last login to be removed must be revoked too.
 @component("logins", "Logins", rules=_Rules())
 def install(site: Site) -> None:
+    if site.enabled("kubeflow"):  # Our own Dex has them as part of its configuration.
+        if "logins" in (only := site.settings.only) and ENTRANCE not in only:
+            site.warn(f"The logins are part of {ENTRANCE}, which `only` leaves out.")
+        return
     if site.record.recovered and (dex := _find(site)) and dex.hashes:
         site.remember(_NOTE, True)
     preflight.check(_problems, site)
@@ -52,12 +55,7 @@ def install(site: Site) -> None:
 
 def _problems(site: Site) -> Iterable[Problem]:
     logins = site.settings.logins
-    for index, login in enumerate(logins):
-        try:
-            if login.password_hash is None:
-                read_password(login)
-        except MlrackError as error:
-            yield Problem(f"logins[{index}] ({login.email})", error.cause, error.remedy)
+    yield from unreadable_passwords(site.settings)
     dex = _find(site) if logins or site.settings.teams or site.recall(_NOTE) else None
     if dex and not logins and site.recall(_NOTE):
         ours = filter(_is_ours, users_of(parse_config(dex.text)))
@@ -67,7 +65,7 @@ def _problems(site: Site) -> Iterable[Problem]:
             "logins",
             "The cluster has no Dex: the namespace `auth` lacks the Deployment `dex` or the "
             "ConfigMap `dex`.",
-            "Remove `logins`, or install Kubeflow with its Dex first. Teams work without.",
+            "Remove `logins`, or set kubeflow_enabled = True. Teams work without.",
         )
     elif dex and logins:
         yield from _obstacles(site, dex)
@@ -132,14 +130,14 @@ class _Dex:
     @property
     def hashes(self) -> dict[str, str]:
         stored = dig(self.secret, "data", default={})
-        ours = (key for key in stored if key.startswith(_PREFIX))
+        ours = (key for key in stored if key.startswith(PREFIX))
         return {key: base64.b64decode(stored[key]).decode(errors="replace") for key in ours}
 
 
 def _find(site: Site) -> _Dex | None:
     config_map = site.live.get("v1", "ConfigMap", "dex", _NAMESPACE)
     deployment = config_map and site.live.get("apps/v1", "Deployment", "dex", _NAMESPACE)
-    if not config_map or not deployment:
+    if not config_map or not deployment or labels(deployment).get(COMPONENT) == ENTRANCE:
         return None
     return _Dex(deployment, config_map, site.live.get("v1", "Secret", _PASSWORDS, _NAMESPACE))
 
@@ -180,14 +178,8 @@ def _edits(site: Site, dex: _Dex, logins: list[Login]) -> Iterator[Edit]:
 def _merged(users: list[Obj], logins: list[Login]) -> list[Obj]:
     ids = {_email(user): user.get("userID") for user in users}
     ours = {
-        login.email.lower(): {
-            "email": login.email,
-            "username": login.username or login.email.partition("@")[0],
-            "userID": ids.get(login.email.lower())
-            or str(uuid.uuid5(uuid.NAMESPACE_URL, f"mailto:{login.email.lower()}")),
-            "hashFromEnv": _key(login),
-        }
-        for login in logins
+        each.email.lower(): dex_user(each.email, each.username, ids.get(each.email.lower()))
+        for each in logins
     }
     theirs = [user for user in users if not _is_ours(user) and _email(user) not in ours]
     staying = [user for user in users if user in theirs or user in ours.values()]
@@ -248,7 +240,7 @@ def _has_default_account(site: Site, dex: _Dex) -> bool:
 
 
 def _key(login: Login) -> str:
-    return _PREFIX + digest(login.email.lower())[:20].upper()
+    return hash_key(login.email)
 
 
 def _email(user: Obj) -> str:
@@ -257,4 +249,4 @@ def _email(user: Obj) -> str:
 
 
 def _is_ours(user: Obj) -> bool:
-    return str(user.get("hashFromEnv", "")).startswith(_PREFIX)
+    return str(user.get("hashFromEnv", "")).startswith(PREFIX)

@@ -1,9 +1,12 @@
 """A login's password hash. No message here repeats a setting: it could be the password itself."""
 
 import os
+from collections.abc import Iterator
 from functools import cache
 
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, Problem
+from mlrack.settings import Settings
+from mlrack.settings.kubeflow import Provider
 from mlrack.settings.teams import Login
 
 # The lowest that Dex takes, since every run checks each password against its stored hash.
@@ -15,15 +18,34 @@ def password_hash(login: Login, stored: str) -> str:
     """The stored hash while it still fits, or each run would salt anew and restart Dex."""
     if login.password_hash:
         return login.password_hash.get_secret_value()
-    password = read_password(login)
-    return stored if _fits(password, stored) else _hashed(login.email, password)
+    return hash_of(login.email, read_password(login), stored)
+
+
+def hash_of(email: str, password: bytes, stored: str) -> str:
+    return stored if _fits(password, stored) else _hashed(email, password)
+
+
+def unreadable_passwords(settings: Settings) -> Iterator[Problem]:
+    for index, login in enumerate(settings.logins):
+        try:
+            if login.password_hash is None:
+                read_password(login)
+        except MlrackError as error:
+            yield Problem(f"logins[{index}] ({login.email})", error.cause, error.remedy)
+
+
+def read_password(login: Login) -> bytes:
+    if len(password := read_secret(login)) > _MOST_BYTES:
+        cause = f"Its password is longer than bcrypt's {_MOST_BYTES} bytes."
+        raise MlrackError(cause, "Choose another.")
+    return password
 
 
 @cache
-def read_password(login: Login) -> bytes:
-    if login.password_file:
+def read_secret(holder: Login | Provider) -> bytes:
+    if holder.password_file:
         try:
-            text = login.password_file.expanduser().read_bytes()
+            text = holder.password_file.expanduser().read_bytes()
         except (OSError, ValueError, RuntimeError) as error:
             why = getattr(error, "strerror", None) or "not a usable path"
             raise MlrackError(
@@ -31,18 +53,15 @@ def read_password(login: Login) -> bytes:
                 "Name a file on the machine that runs pyinfra.",
             ) from None
         password = text.removesuffix(b"\n").removesuffix(b"\r")
-    elif (value := os.environ.get(login.password_env or "")) is not None:
+    elif (value := os.environ.get(holder.password_env or "")) is not None:
         password = os.fsencode(value)
     else:
         raise MlrackError(
             "The variable that its `password_env` names is not set.",
             "Export it. The setting takes the variable's name, not the password.",
         )
-    if not password or len(password) > _MOST_BYTES or set(password) & set(b"\0\r\n"):
-        raise MlrackError(
-            f"Its password is empty, longer than bcrypt's {_MOST_BYTES} bytes, or not one line.",
-            "Choose another.",
-        )
+    if not password or set(password) & set(b"\0\r\n"):
+        raise MlrackError("Its password is empty, or not one line.", "Choose another.")
     return password
 
 

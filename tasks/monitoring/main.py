@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlrack import pins, preflight
+from mlrack import preflight
 from mlrack.component import Rules
 from mlrack.deploy import component, manifests, split_custom_resources
 from mlrack.errors import Problem, caution
@@ -12,7 +12,6 @@ from mlrack.kube.selectors import matches
 from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import use_theirs
-from mlrack.settings import Settings
 from mlrack.settings.monitoring import MONITORING_NAMESPACE as NAMESPACE
 from mlrack.site import Site
 from mlrack.stack import kubeflow
@@ -34,11 +33,6 @@ class _Rules(Rules):
     )
 
 
-def _version(settings: Settings) -> str:
-    number = (settings.monitoring_version or pins.versions("monitoring")[-1]).removeprefix("v")
-    return f"v{number}" if number[0].isdigit() else settings.monitoring_version or ""
-
-
 def _directions(site: Site) -> Iterator[str]:
     if not foreign_operator(site):
         forward = f"kubectl -n {NAMESPACE} port-forward service/grafana 3000"
@@ -52,7 +46,6 @@ def _directions(site: Site) -> Iterator[str]:
     "monitoring",
     "Monitoring",
     sources=("monitoring-crds", "monitoring"),
-    version=_version,
     rules=_Rules(),
     notes=_directions,
 )

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from mlrack.errors import MlrackError, Problem, caution
-from mlrack.kube.objects import Obj, Ref, dig, is_true, select
+from mlrack.kube.nodes import some_address
+from mlrack.kube.objects import Obj, Ref, select
 from mlrack.site import Site
+from mlrack.tasks.common.node_ports import taken_node_ports
 
 from .data import NAMESPACE
 
@@ -41,14 +43,8 @@ def check(site: Site) -> Iterator[Problem]:
     holders = {
         p: Ref("", "Service", NAMESPACE, f"{name}-nodeport") for name, p in _NODE_PORTS.items()
     }
-    for service in site.live.list("v1", "Service") if settings.pipelines_node_ports else ():
-        for port in (each.get("nodePort") for each in dig(service, "spec", "ports", default=[])):
-            if port in holders and Ref.of(service) != holders[port]:
-                yield Problem(
-                    "pipelines_node_ports",
-                    f"{Ref.of(service)} has the node port {port}.",
-                    "Delete that Service, or take the port from it.",
-                )
+    if settings.pipelines_node_ports:
+        yield from taken_node_ports(site, "pipelines_node_ports", holders)
 
 
 def directions(site: Site) -> Iterator[str]:
@@ -56,9 +52,10 @@ def directions(site: Site) -> Iterator[str]:
     if ingress := settings.pipelines_ingress:
         yield f"Pipelines' UI: {'https' if ingress.tls_secret else 'http'}://{ingress.host}"
     if settings.pipelines_node_ports:
-        ui, api = (f"http://{_node_address(site)}:{port}" for port in _NODE_PORTS.values())
+        host = f"[{address}]" if ":" in (address := some_address(site.nodes)) else address
+        ui, api = (f"http://{host}:{port}" for port in _NODE_PORTS.values())
         yield f"Pipelines' UI: {ui} (API: {api})"
-    elif not ingress:
+    elif not ingress and not settings.kubeflow_enabled:
         forward = f"kubectl -n {NAMESPACE} port-forward service/{_UI} 8080:80"
         yield f"Pipelines' UI: run `{forward}`, then open http://localhost:8080"
 
@@ -72,12 +69,3 @@ def _spec(objects: list[Obj], name: str) -> Obj:
         f"pipelines_source has no Service {name} to open to the outside.",
         "Remove `pipelines_node_ports` and `pipelines_ingress`.",
     )
-
-
-def _node_address(site: Site) -> str:
-    for node in site.nodes:
-        for entry in dig(node, "status", "addresses", default=[]):
-            if entry["type"] == "InternalIP" and is_true(node, "Ready"):
-                address: str = entry["address"]
-                return f"[{address}]" if ":" in address else address
-    return "NODE"

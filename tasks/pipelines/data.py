@@ -1,14 +1,13 @@
 """Pipelines' two claims, and the keys that open what is on them."""
 
-import base64
 import re
-import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mlrack.errors import Problem, caution
-from mlrack.kube.names import CREATE_ONLY, KEEP
+from mlrack.kube.names import KEEP
 from mlrack.kube.objects import Obj, containers, dig, ensure, is_deleted, name_of, pod_specs, select
 from mlrack.site import Site
+from mlrack.tasks.common.credentials import generate_once
 from mlrack.tasks.local_path import main as local_path
 from mlrack.tasks.local_path.lifecycle import CLASS as LOCAL_PATH
 
@@ -25,18 +24,9 @@ _SECRETS = {
 
 def set_keys(site: Site, objects: list[Obj]) -> None:
     for secret in select(objects, "Secret"):
-        name, noted = name_of(secret), ensure(secret, "metadata", "annotations")
-        noted[KEEP] = "true"  # They open the kept data.
-        if name not in _SECRETS:
-            continue
-        noted[CREATE_ONLY] = "true"
-        data = ensure(secret, "data")
-        data |= {key: _encoded(str(text)) for key, text in secret.pop("stringData", {}).items()}
-        if live := site.live.get("v1", "Secret", name, NAMESPACE):
-            secret["data"] = dict(live.get("data", {}))
-        else:
-            # Hexadecimal, since upstream pastes them into shell commands and connection strings.
-            data |= {key: _encoded(secrets.token_hex(16)) for key in _SECRETS[name][0]}
+        ensure(secret, "metadata", "annotations")[KEEP] = "true"  # They open the kept data.
+        if name_of(secret) in _SECRETS:
+            generate_once(site, secret, _SECRETS[name_of(secret)][0])
     for mysql in select(objects, "Deployment", "mysql") if _has(objects, _MYSQL_SECRET) else ():
         for server in (each for spec in pod_specs(mysql) for each in containers(spec)):
             # Upstream gives it to the clients only. MySQL reads it only for an empty folder.
@@ -61,15 +51,7 @@ def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
     for name, (keys, claims) in _SECRETS.items():
         data = next((claim for claim in claims if claim in live), None)
         if data and _has(objects, name) and not site.live.get("v1", "Secret", name, NAMESPACE):
-            wanted = ("username=root",) * (name == _MYSQL_SECRET) + tuple(f"{k}=..." for k in keys)
-            yield Problem(
-                f"Secret/{NAMESPACE}/{name}",
-                f"It is missing, but the claim {data} is there. New keys might not open that data.",
-                "Put it back with `mlrack restore INVENTORY DIR --credentials-only`, or with the "
-                "old values that a running pod's environment still has: "
-                f"`kubectl -n {NAMESPACE} create secret generic {name} --from-literal "
-                f"{' --from-literal '.join(wanted)}`. Or delete the claim, and its data with it.",
-            )
+            yield lost_keys(name, data, keys)
     in_effect = []
     for name, planned in _classes(site).items():
         if name in live:
@@ -77,7 +59,7 @@ def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
             yield from _check_existing(site, name, in_effect[-1], planned)
         elif select(objects, "PersistentVolumeClaim", name):
             in_effect.append(planned)
-            yield from _check_new(site, name, planned)
+            yield from check_new_claim(site, name, planned)
     chosen = site.settings.pipelines_storage_class
     if not chosen and set(in_effect) == {LOCAL_PATH} and len(site.nodes) > 1:
         yield caution(
@@ -86,6 +68,22 @@ def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
             "one node's disk, and out of reach while that node is.",
             "For a new install, set `pipelines_storage_class`; see docs/storage.md.",
         )
+
+
+def lost_keys(secret: str, claim: str, keys: Iterable[str]) -> Problem:
+    wanted = ("username=root",) * (secret == _MYSQL_SECRET) + tuple(f"{k}=..." for k in keys)
+    return Problem(
+        f"Secret/{NAMESPACE}/{secret}",
+        f"It is missing, but the claim {claim} is there. New keys might not open that data.",
+        "Put it back with `mlrack restore INVENTORY DIR --credentials-only`, or with the "
+        "old values that a running pod's environment still has: "
+        f"`kubectl -n {NAMESPACE} create secret generic {secret} --from-literal "
+        f"{' --from-literal '.join(wanted)}`. Or delete the claim, and its data with it.",
+    )
+
+
+def database_class(site: Site) -> str | None:
+    return _classes(site)[_MYSQL]
 
 
 def _check_existing(
@@ -101,8 +99,8 @@ def _check_existing(
         )
 
 
-def _check_new(site: Site, claim: str, storage_class: str | None) -> Iterator[Problem]:
-    own = claim == _MYSQL and (site.settings.pipelines_mysql_storage_class or not storage_class)
+def check_new_claim(site: Site, claim: str, storage_class: str | None) -> Iterator[Problem]:
+    own = claim != _OBJECTS and (site.settings.pipelines_mysql_storage_class or not storage_class)
     setting = "pipelines_mysql_storage_class" if own else "pipelines_storage_class"
     known, share = _provisioners(site), site.settings.shared_storage
     if storage_class not in known and not _has_spare_volume(site, storage_class):
@@ -119,7 +117,7 @@ def _check_new(site: Site, claim: str, storage_class: str | None) -> Iterator[Pr
             f"{storage_class} makes no volumes, so the claim {claim} would stay Pending.",
             "Name a class that does.",
         )
-    elif claim == _MYSQL and _is_network_share(known.get(storage_class or "", "")):
+    elif claim != _OBJECTS and _is_network_share(known.get(storage_class or "", "")):
         yield caution(
             setting,
             f"MySQL is to run on {storage_class}, where it often cannot own or lock its files.",
@@ -167,7 +165,3 @@ def _has_spare_volume(site: Site, storage_class: str | None) -> bool:
 
 def _has(objects: list[Obj], secret: str) -> bool:
     return bool(select(objects, "Secret", secret))
-
-
-def _encoded(text: str) -> str:
-    return base64.b64encode(text.encode()).decode()

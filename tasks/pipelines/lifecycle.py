@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mlrack.backup.pipelines import RESTORING
 from mlrack.backup.upgrade import BackupFirst
-from mlrack.component import JobKind, Loss, Rules, Step, Upgrade
+from mlrack.component import Loss, Rules, Step, Upgrade
 from mlrack.errors import Problem, caution
 from mlrack.kube.objects import Obj, Ref, dig, named
 from mlrack.kube.record import Entry
@@ -12,7 +12,9 @@ from mlrack.lifecycle.programs import program
 from mlrack.pins import numbers
 from mlrack.site import Site
 from mlrack.stack import kubeflow
+from mlrack.tasks.common.edits import Edits
 
+from . import multi_user
 from .neighbours import NEIGHBOURS
 
 _HOME = "kubeflow"
@@ -40,7 +42,6 @@ _APPLICATION_CONTROLLER = (
 class PipelinesRules(Rules):
     main = "ml-pipeline"
     neighbours = NEIGHBOURS
-    job_kinds = (JobKind("argoproj.io/", "Workflow", _HOME),)
     finalizers = ("workflows.argoproj.io/artifact-gc",)
     in_kubeflow = True
     notes = (RESTORING,)
@@ -53,8 +54,11 @@ class PipelinesRules(Rules):
         named("v1", "Secret", "webhook-server-tls", _HOME),
     )
 
+    def jobs(self, site: Site) -> Iterator[Obj]:
+        return iter(multi_user.unfinished_runs(site))
+
     def remnants(self, site: Site) -> Iterator[Obj]:
-        if kubeflow.is_present(site):
+        if kubeflow.is_foreign(site):
             return
         api, kind, name = _APPLICATION_CONTROLLER[0]
         controller = site.live.get(api, kind, name, _HOME)
@@ -80,17 +84,19 @@ class PipelinesRules(Rules):
         if ref.kind == "Service" and ref.name.endswith("-nodeport"):
             return Loss("pipelines_node_ports", str(ref))
         is_runners = (ref.kind, ref.name) == ("RoleBinding", "mlrack-pipeline-runner")
+        is_runners &= not site.settings.kubeflow_enabled
         if is_runners and "local_queues" not in site.settings.model_fields_set:
             return Loss("queue_namespace", f"the pipelines' access to {ref.namespace}")
         return None
 
     def before_upgrade(self, site: Site, upgrade: Upgrade) -> Iterator[Step]:
-        yield BackupFirst(site, upgrade)
+        yield _backup(site, upgrade)
+        yield Edits(site, "pipelines", "Pipelines: prepare the move", multi_user.old_certificates)
 
     def check_upgrade(self, site: Site, upgrade: Upgrade) -> Iterator[Problem]:
         yield from _downgrade(site, upgrade)
         yield from _minio(site, upgrade)
-        yield from BackupFirst(site, upgrade).problems()
+        yield from _backup(site, upgrade).problems()
         advice = (
             "A backup in backup_folder is the way back."
             if site.settings.backup_folder
@@ -109,6 +115,11 @@ class PipelinesRules(Rules):
                 f"{upgrade.wanted} migrates the database of {upgrade.running}, with no way back.",
                 advice,
             )
+
+
+def _backup(site: Site, upgrade: Upgrade) -> BackupFirst:
+    is_moving = multi_user.is_moving(site) and site.settings.move_pipelines is True
+    return (multi_user.BackupBeforeMove if is_moving else BackupFirst)(site, upgrade)
 
 
 def _downgrade(site: Site, upgrade: Upgrade) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""Kubeflow Pipelines, standalone."""
+"""Kubeflow Pipelines: standalone, or multi-user in the full Kubeflow."""
 
 from mlrack import preflight
 from mlrack.backup.pipelines import refuse_while_restoring
@@ -8,33 +8,47 @@ from mlrack.kube.objects import Obj, named, select
 from mlrack.operations import kubernetes
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
+from mlrack.tasks.common import mesh
 from mlrack.tasks.common.editing import embedded_yaml
+from mlrack.tasks.common.edits import Edits
 from mlrack.tasks.gpu_operator.placement import placed
 
-from . import access, data
+from . import access, data, multi_user
 from .data import NAMESPACE
 from .lifecycle import PipelinesRules
 from .mysql import still_starting
 
+_STANDALONE = ("pipelines-cluster", "pipelines")
 _LOCATION = ComponentLocation(NAMESPACE, ("ml-pipeline", "workflow-controller"))
 
 
 @component(
     "pipelines",
     "Pipelines",
-    sources=("pipelines-cluster", "pipelines"),
+    sources=_STANDALONE,
+    pinned=lambda settings: ("pipelines-multi-user",) if settings.kubeflow_enabled else _STANDALONE,
+    required=lambda settings: mesh.MESH if settings.kubeflow_enabled else (),
     rules=PipelinesRules(),
     location=_LOCATION,
     notes=access.directions,
 )
 def install(site: Site) -> None:
-    services, resources = split_custom_resources(_adjusted(site, placed(site, manifests(site))))
-    preflight.check(data.check, site, services)
+    objects = _adjusted(site, placed(site, manifests(site)))
+    ready = Ready(slow_start=lambda: still_starting(site.cluster))
+    preflight.check(data.check, site, objects)
+    preflight.check(multi_user.check, site, objects)
     preflight.check(refuse_while_restoring, site)
     preflight.check(access.check, site)
-    kubernetes.apply("services", services)
-    kubernetes.wait("it serves", Ready(slow_start=lambda: still_starting(site.cluster)))
-    kubernetes.apply("custom resources", resources)
+    if site.settings.kubeflow_enabled:
+        mesh.serve(site, multi_user.marked(objects), ready)
+        kubernetes.after("teams")
+        kubernetes.run(Edits(site, "pipelines", "Renew teams' keys", multi_user.stale_team_keys))
+        kubernetes.wait("the teams have their keys", multi_user.TeamKeys())
+    else:
+        services, resources = split_custom_resources(objects)
+        kubernetes.apply("services", services)
+        kubernetes.wait("it serves", ready)
+        kubernetes.apply("custom resources", resources)
 
 
 def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
@@ -44,7 +58,8 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
     data.set_keys(site, objects)
     data.set_claims(site, objects)
     objects += access.entrances(site, objects)
-    if select(objects, "NetworkPolicy", "default-allow-same-namespace"):
+    is_closed = select(objects, "NetworkPolicy", "default-allow-same-namespace")
+    if is_closed and not site.settings.kubeflow_enabled:
         objects += site.render("pipelines/network.yaml.j2", namespace=NAMESPACE)
     namespaces = site.settings.job_namespaces
     objects += [named("v1", "Namespace", name) for name in namespaces]
@@ -52,5 +67,7 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
 
 
 def runner_roles(site: Site, namespaces: list[str]) -> list[Obj]:
-    """Let pipelines submit training jobs in those namespaces."""
+    """Let pipelines submit training jobs there. In Kubeflow, a run has its team's rights."""
+    if site.settings.kubeflow_enabled:
+        return []
     return site.render("pipelines/runner.yaml.j2", namespaces=namespaces, home=NAMESPACE)

@@ -19,6 +19,13 @@ _CONTROLLER = ("workflow-controller", "*argo*workflow*controller*")
 
 def _judge_argo(site: Site, workload: Obj, ours: list[Obj]) -> Problem | None:
     ref = Ref.of(workload)
+    if _takes_our_workflows(site, workload) and site.settings.kubeflow_enabled:
+        return Problem(
+            "pipelines",
+            f"Multi-user Pipelines would run the workflows of the Argo Workflows {ref} too.",
+            "Give that an instanceID in its ConfigMap, restart it, and put that in its workflows' "
+            "label workflows.argoproj.io/controller-instanceid. Or set pipelines_enabled = False.",
+        )
     if _takes_our_workflows(site, workload):
         return Problem(
             "pipelines",
@@ -50,7 +57,8 @@ def _takes_our_workflows(site: Site, workload: Obj) -> bool:
     watched = config.get("namespace")
     if options.get("namespaced", "").lower() in ("true", "t", "1"):
         watched = options.get("managed-namespace") or home
-    return (not watched or watched == NAMESPACE) and not config.get("instanceID")
+    everywhere = site.settings.kubeflow_enabled  # Then ours would take its workflows.
+    return (everywhere or not watched or watched == NAMESPACE) and not config.get("instanceID")
 
 
 def _options(container: Obj, home: str) -> dict[str, str]:

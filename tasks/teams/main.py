@@ -13,6 +13,7 @@ from mlrack.kube.ownership import is_ours
 from mlrack.kube.wait import Gate, Pending
 from mlrack.operations import kubernetes
 from mlrack.settings import Settings
+from mlrack.settings.kubeflow import DASHBOARD
 from mlrack.site import Site
 from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edits
@@ -29,7 +30,12 @@ from .roster import roster_slips
 
 
 # It is always on, since the last team to be removed must lose its access too.
-@component("teams", "Teams", rules=TeamRules())
+@component(
+    "teams",
+    "Teams",
+    rules=TeamRules(),
+    required=lambda settings: (DASHBOARD,) if settings.kubeflow_enabled else (),
+)
 def install(site: Site) -> None:
     teams = site.settings.teams
     kubernetes.after("gpu_operator", "nodes", "volcano", "kueue")
@@ -37,8 +43,14 @@ def install(site: Site) -> None:
         kubernetes.run(Edits(site, "teams", "Revoke removed teams", revocations))
     if site.settings.roster or "teams" in site.record.components:
         preflight.check(roster_slips, site)
-    if not teams:
-        return
+    if teams:
+        _list_teams(site)
+    if kubeflow.brought_profiles(site) and not site.enabled("kubeflow"):
+        kubernetes.run(Edits(site, "teams", "Remove the Profiles", profiles.left_behind))
+
+
+def _list_teams(site: Site) -> None:
+    teams = site.settings.teams
     preflight.check(_problems, site)
     kubernetes.apply("namespaces", _namespaces(site))
     if site.enabled("kueue"):
@@ -46,7 +58,12 @@ def install(site: Site) -> None:
     if rules := policies(site):  # Before anyone has access, or a quota is lifted.
         kubernetes.apply("rules", rules)
 
-    if on_kubeflow := kubeflow.is_present(site):
+    if site.enabled("kubeflow"):
+        kubernetes.apply("profiles", profiles.profiles(site))
+        kubernetes.wait("the Profiles are served", profiles.Served(teams))
+        kubernetes.run(Edits(site, "teams", "Part namespaces from Profiles", profiles.owned))
+        kubernetes.apply("notebooks' defaults", profiles.pod_defaults(site))
+    elif kubeflow.is_foreign(site):
         kubernetes.run(Edits(site, "teams", "Name the namespaces' owners", profiles.owner_notes))
         kubernetes.apply("profiles", lambda: profiles.profiles(site))
         kubernetes.wait("the namespaces exist", profiles.NamespacesMade([t.name for t in teams]))
@@ -57,26 +74,28 @@ def install(site: Site) -> None:
     if site.enabled("kueue") or any(team.volcano_queue for team in teams):
         kubernetes.apply("queues", lambda: team_queues(site))
         kubernetes.wait("the queues are open", lambda: _open(site))
-    if on_kubeflow:
+    if kubeflow.teams_are_profiles(site):
         kubernetes.run(Edits(site, "teams", "Revoke former owners", profiles.former_owners))
 
 
 def _problems(site: Site) -> Iterable[Problem]:
     yield from _capitals(site.settings)
     yield from check_promises(site)
-    if kubeflow.is_present(site):
+    if kubeflow.teams_are_profiles(site):
         yield from profiles.check(site)
-    else:
+    if not kubeflow.is_foreign(site):
         yield from _taken_namespaces(site)
 
 
 def _namespaces(site: Site) -> list[Obj]:
     names = [team.name for team in site.settings.teams]
-    if kubeflow.is_present(site):
+    if kubeflow.is_foreign(site):
         # Each Profile makes its namespace. One that we made before Kubeflow came stays ours.
         live = kubeflow.namespaces(site)
         names = [name for name in names if name in live and is_ours(live[name])]
-    return site.render("teams/namespaces.yaml.j2", names=names) if names else []
+    served = site.settings.teams if site.enabled("kubeflow") else []
+    owners = {team.name: profiles.owner_of(team) for team in served}
+    return site.render("teams/namespaces.yaml.j2", names=names, owners=owners)
 
 
 class _Enforced(Each):
@@ -94,7 +113,7 @@ def _quotas(site: Site) -> list[Obj]:
 
 def _roles(site: Site) -> list[Obj]:
     objects = roles(site)
-    if kubeflow.is_present(site):
+    if kubeflow.teams_are_profiles(site):
         objects += profiles.contributors(site)
     if site.enabled("pipelines"):
         objects += runner_roles(site, [team.name for team in site.settings.teams])

@@ -2,14 +2,31 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 
 from mlrack.errors import Problem, some
+from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, annotations, containers, dig, is_deleted, name_of, namespace_of
+from mlrack.kube.objects import (
+    Obj,
+    Ref,
+    annotations,
+    containers,
+    dig,
+    is_deleted,
+    name_of,
+    namespace_of,
+    owners,
+)
 from mlrack.kube.ownership import is_ours
+from mlrack.kube.pods import restarter
+from mlrack.kube.quantity import parse_quantity
+from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Gate, Pending
 from mlrack.settings.members import Contributor, subject_of
 from mlrack.settings.teams import Team
+from mlrack.settings.types import seconds
 from mlrack.site import Site
 from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edit, deleting, patching
@@ -22,6 +39,7 @@ NOBODY = "mlrack:removed-team"
 #: The RoleBinding that the Profile controller makes for the owner.
 OWNER_BINDING = "namespaceAdmin"
 
+_CONTROLLER = "profiles-deployment"
 _ISTIO = "security.istio.io/v1beta1"
 # How Kubeflow tells who is asking, unless its Profile controller is configured otherwise.
 _IDENTITY = {
@@ -46,7 +64,7 @@ def live_profiles(site: Site) -> dict[str, Obj]:
 
 
 def profiles(site: Site) -> list[Obj]:
-    teams = [(team, _owner(team), hard_limits(team)) for team in site.settings.teams]
+    teams = [(team, owner_of(team), hard_limits(team)) for team in site.settings.teams]
     return site.render("teams/profiles.yaml.j2", teams=teams)
 
 
@@ -63,15 +81,22 @@ def contributors(site: Site) -> list[Obj]:
     return site.render("teams/contributors.yaml.j2", **values)
 
 
+def pod_defaults(site: Site) -> list[Obj]:
+    teams = [(t.name, t.max_run_time and seconds(t.max_run_time)) for t in site.settings.teams]
+    values = {"teams": teams, "pipelines": site.enabled("pipelines")}
+    return site.render("teams/pod-defaults.yaml.j2", **values)
+
+
 def check(site: Site) -> Iterator[Problem]:
-    if not site.live.serves(_ISTIO, "AuthorizationPolicy"):
+    is_foreign = kubeflow.is_foreign(site)
+    if is_foreign and not site.live.serves(_ISTIO, "AuthorizationPolicy"):
         yield Problem(
             "teams",
             "The cluster has Kubeflow's Profile API but not Istio's AuthorizationPolicy, without "
             "which the Profile controller cannot run.",
             "Install the Istio of that Kubeflow.",
         )
-    existing = live_profiles(site)
+    existing = (kubeflow.namespaces(site) if is_foreign else {}) | live_profiles(site)
     for index, team in enumerate(site.settings.teams):
         subject = f"teams[{index}] ({team.name})"
         first: dict[str, str] = {}
@@ -83,7 +108,7 @@ def check(site: Site) -> Iterator[Problem]:
                     f"Kubeflow gives {other} and {contributor.email} the same object, {name}.",
                     "Give one of them another role or another email.",
                 )
-        found = existing.get(team.name) or kubeflow.namespaces(site).get(team.name)
+        found = existing.get(team.name)
         if found and not is_ours(found) and not site.settings.adopt:
             yield Problem(
                 subject,
@@ -94,7 +119,7 @@ def check(site: Site) -> Iterator[Problem]:
 
 def owner_notes(site: Site) -> Iterator[Edit]:
     for team in site.settings.teams:
-        yield from owner_note(site, team.name, _owner(team))
+        yield from owner_note(site, team.name, owner_of(team))
 
 
 def owner_note(site: Site, namespace: str, owner: str) -> Iterator[Edit]:
@@ -107,11 +132,64 @@ def owner_note(site: Site, namespace: str, owner: str) -> Iterator[Edit]:
 
 def former_owners(site: Site) -> Iterator[Edit]:
     """The controller would keep the old owner in the annotation that the dashboard goes by."""
-    owners = {team.name: _owner(team) for team in site.settings.teams}
+    owners = {team.name: owner_of(team) for team in site.settings.teams}
     for binding in site.live.list(RBAC, "RoleBinding", fields=f"metadata.name={OWNER_BINDING}"):
         owner = owners.get(namespace_of(binding))
         if owner and annotations(binding).get("user", owner) != owner:
             yield deleting(site, binding, f"Kubeflow makes it anew for {owner}")
+
+
+def owned(site: Site) -> Iterator[Edit]:
+    """The controller makes a missing namespace again, as one that goes with its Profile."""
+    for team in site.settings.teams:
+        if _goes_with_profile(live := kubeflow.namespaces(site).get(team.name, {})):
+            rest = [owner for owner in owners(live) if owner["kind"] != "Profile"]
+            note = "it no longer goes with its Profile"
+            yield patching(site, live, {"metadata": {"ownerReferences": rest}}, note)
+
+
+def left_behind(site: Site) -> Iterator[Edit]:
+    """With our Kubeflow switched off, their quotas would go on holding, and never change again."""
+
+    def remove(profile: Obj) -> None:
+        site.cluster.delete(profile)
+        with suppress(ApiError):  # Its controller may have been quicker.
+            site.cluster.patch(profile, {"metadata": {"finalizers": None}})
+
+    for name, profile in live_profiles(site).items():
+        if is_ours(profile) and not _goes_with_profile(kubeflow.namespaces(site).get(name, {})):
+            change = Change("delete", str(Ref.of(profile)), note="its namespace stays")
+            yield Edit(change, partial(remove, profile))
+
+
+def _goes_with_profile(namespace: Obj) -> bool:
+    return any(owner["kind"] == "Profile" for owner in owners(namespace))
+
+
+class Served(Gate):
+    """The controller does not notice a quota that is edited or deleted, until it starts again."""
+
+    subject = "the Profiles"
+
+    def __init__(self, teams: list[Team]) -> None:
+        self._limits = {team.name: hard_limits(team) for team in teams}
+
+    def check(self, client: Client) -> Pending | None:
+        def by_namespace(kind: str, name: str) -> dict[str, Obj]:
+            found = client.list("v1", kind, fields=f"metadata.name={name}")
+            return {namespace_of(obj): obj for obj in found}
+
+        def amounts(limits: Obj) -> Obj:
+            return {name: parse_quantity(amount) for name, amount in limits.items()}
+
+        accounts = by_namespace("ServiceAccount", "default-editor")
+        quotas = by_namespace("ResourceQuota", "kf-resource-quota")
+        for team, limits in self._limits.items():
+            enforced = dig(quotas.get(team), "status", "hard", default={})
+            if team not in accounts or amounts(enforced) != amounts(limits):
+                reason = f"kubeflow/{_CONTROLLER} has not given {team} its account and its quota"
+                return Pending(reason, cure=restarter(client, "kubeflow", _CONTROLLER))
+        return None
 
 
 class NamespacesMade(Gate):
@@ -123,16 +201,16 @@ class NamespacesMade(Gate):
         found = client.list("v1", "Namespace", metadata_only=True)
         made = {name_of(o) for o in found if not is_deleted(o)}
         if missing := [name for name in self._names if name not in made]:
-            return Pending(f"kubeflow/profiles-deployment has not made {some(missing, 1)}")
+            return Pending(f"kubeflow/{_CONTROLLER} has not made {some(missing, 1)}")
         return None
 
 
-def _owner(team: Team) -> str:
+def owner_of(team: Team) -> str:
     return subject_of(team.owner or NOBODY).name
 
 
 def _identity(site: Site) -> dict[str, str]:
-    controller = site.live.get("apps/v1", "Deployment", "profiles-deployment", "kubeflow")
+    controller = site.live.get("apps/v1", "Deployment", _CONTROLLER, "kubeflow")
     values = dict(_IDENTITY)
     for container in containers(dig(controller, "spec", "template", "spec", default={}))[:1]:
         for source in container.get("envFrom", []):

@@ -30,7 +30,8 @@ def team_queues(site: Site) -> list[Obj]:
     if site.enabled("kueue"):
         available = {name: as_quantities(all_) for name, all_ in capacity_by_flavor(site).items()}
         queues = [(team, _flavors(site, team, available)) for team in settings.teams]
-        objects += site.render("teams/queues.yaml.j2", queues=queues, cohort=TEAMS_COHORT)
+        values = {"queues": queues, "cohort": TEAMS_COHORT, "notebooks": site.enabled("kubeflow")}
+        objects += site.render("teams/queues.yaml.j2", **values)
     capabilities = {
         team.queue_name: {**_cpu_and_memory(team), GPU: str(team.gpu_limit)}
         for team in settings.teams

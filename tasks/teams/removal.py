@@ -9,7 +9,6 @@ from mlrack.kube.objects import Obj, Ref, annotations, dig, labels, name_of, nam
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.record import Entry
 from mlrack.site import Site
-from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edit, deleting, patching
 from mlrack.tasks.kueue.lifecycle import GROUP, queue_users
 
@@ -38,7 +37,7 @@ def revocations(site: Site) -> Iterator[Edit]:
     bindings = defaultdict(list)
     for binding in site.live.list(RBAC, "RoleBinding"):
         bindings[namespace_of(binding)].append(binding)
-    profiles = live_profiles(site) if kubeflow.is_present(site) else {}
+    profiles = live_profiles(site)
     quotas = site.live.list("v1", "ResourceQuota", fields=f"metadata.name={_QUOTA}")
     quota_in = {namespace_of(quota): quota for quota in filter(is_ours, quotas)}
     removed = removed_teams(site)

@@ -17,7 +17,7 @@ WHOLE_TEAM = "team"
 
 
 def roles(site: Site) -> list[Obj]:
-    on_kubeflow, teams = kubeflow.is_present(site), []
+    on_kubeflow, teams = kubeflow.teams_are_profiles(site), []
     for team in site.settings.teams:
         admins, editors, viewers = (_having(team, role) for role in ("admin", "edit", "view"))
         general = {} if on_kubeflow else {"admin": admins, "edit": editors, "view": viewers}
@@ -25,7 +25,8 @@ def roles(site: Site) -> list[Obj]:
         origin = WHOLE_TEAM if isinstance(team, RosterTeam) else "members"
         marks = {FROM_ROSTER: origin} if site.settings.roster else None
         teams.append((team.name, general | training, admins + editors + viewers, marks))
-    return site.render("teams/roles.yaml.j2", teams=teams, membership=MEMBERSHIP)
+    values = {"teams": teams, "membership": MEMBERSHIP, "aggregated": site.enabled("kubeflow")}
+    return site.render("teams/roles.yaml.j2", **values)
 
 
 def memberships(site: Site) -> dict[str, Obj]:

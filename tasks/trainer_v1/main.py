@@ -3,11 +3,12 @@
 from mlrack.component import ComponentLocation
 from mlrack.deploy import component, manifests, split_custom_resources
 from mlrack.kube.gates import Probe
-from mlrack.kube.objects import Obj, named, select
+from mlrack.kube.objects import Obj, containers, ensure, named, select
 from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
+from mlrack.tasks.common.mesh import INJECT
 from mlrack.tasks.gpu_operator.placement import placed
 
 from .lifecycle import TrainerV1Rules
@@ -38,4 +39,19 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
             arguments = container["args"] = container.get("args") or []
             if not any("enable-scheme" in argument for argument in arguments):
                 arguments += [f"--enable-scheme={kind.lower()}" for kind in sorted(kinds)]
+    for operator in select(kept, "Deployment", _OPERATOR) if site.enabled("kubeflow") else ():
+        _fit_for_kubeflow(operator["spec"]["template"])
     return kept
+
+
+def _fit_for_kubeflow(pod: Obj) -> None:
+    """Its namespace is then `restricted`, and a sidecar would shut its webhook."""
+    ensure(pod, "metadata", "labels")[INJECT] = "false"
+    for container in containers(pod["spec"]):
+        ensure(container, "securityContext").update(
+            allowPrivilegeEscalation=False,
+            capabilities={"drop": ["ALL"]},
+            runAsNonRoot=True,
+            runAsUser=65532,
+            seccompProfile={"type": "RuntimeDefault"},
+        )

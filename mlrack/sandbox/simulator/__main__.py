@@ -14,10 +14,12 @@ from mlrack.errors import MlrackError
 from mlrack.sandbox.control_plane import EGRESS_SOCKET, SYNCED, ControlPlane
 from mlrack.sandbox.processes import is_alive, kill
 from mlrack.sandbox.simulator import (
+    cert_manager,
     gpu_operator,
     kubelet,
     local_path,
     monitoring,
+    profiles,
     queues,
     webhook_certificates,
 )
@@ -27,6 +29,7 @@ from mlrack.sandbox.state import FILE, STEP_LOCK
 
 _STEPS = [each.step for each in (kubelet, webhook_certificates, gpu_operator, local_path)]
 _STEPS += [queues.step_kueue, queues.step_volcano, monitoring.step]
+_STEPS += [cert_manager.step, profiles.step]
 
 
 def _step(world: World) -> None:

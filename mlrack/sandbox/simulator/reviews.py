@@ -1,8 +1,10 @@
 """The operators' answers. They allow everything but the few things that an installer meets."""
 
+import base64
+import json
 from collections.abc import Iterator
 
-from mlrack.kube.objects import Obj, dig, labels
+from mlrack.kube.objects import Obj, annotations, dig, labels
 
 _ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
 #: The container that each step of a runtime must have.
@@ -19,7 +21,7 @@ def review(asked: Obj, path: str) -> Obj:
     elif "validate" in path and (objections := ", ".join(_objections(request))):
         response.update(allowed=False, status={"code": 403, "message": objections})
     else:
-        response.update(allowed=True)
+        response.update(allowed=True, **_injection(request["object"]) if "/inject" in path else {})
     return {"apiVersion": asked["apiVersion"], "kind": asked["kind"], "response": response}
 
 
@@ -34,10 +36,24 @@ def discovery(path: str) -> Obj | None:
     return {"apiVersion": "v1", "kind": "APIResourceList", **listed}
 
 
+def _injection(pod: Obj) -> Obj:
+    """Only the mark that Istio leaves on a pod with a sidecar."""
+    if annotations(pod).get("sidecar.istio.io/inject") == "false":
+        return {}
+    noted = annotations(pod) | {"sidecar.istio.io/status": "{}"}
+    patch = [{"op": "add", "path": "/metadata/annotations", "value": noted}]
+    return {
+        "patchType": "JSONPatch",
+        "patch": base64.b64encode(json.dumps(patch).encode()).decode(),
+    }
+
+
 def _objections(request: Obj) -> Iterator[str]:
     kind, operation = request["kind"]["kind"], request["operation"]
     if kind.endswith("TrainingRuntime") and operation == "CREATE":
         yield from _runtime_objections(request["object"])
+    if kind == "Gateway" and not dig(request, "object", "spec", "servers"):
+        yield "a gateway needs a server"
     if (kind, operation) == ("Queue", "DELETE"):
         name = request["oldObject"]["metadata"]["name"]
         if name in ("root", "default"):

@@ -38,9 +38,20 @@ _CUSTOM = [
     ("kueue.x-k8s.io", "v1beta2", "LocalQueue", "localqueues", True),
     ("kueue.x-k8s.io", "v1beta2", "ResourceFlavor", "resourceflavors", False),
     ("scheduling.volcano.sh", "v1beta1", "Queue", "queues", False),
+    ("cert-manager.io", "v1", "Certificate", "certificates", True),
+    ("cert-manager.io", "v1", "ClusterIssuer", "clusterissuers", False),
+    ("kubeflow.org", "v1", "Profile", "profiles", False),
     ("monitoring.coreos.com", "v1", "Alertmanager", "alertmanagers", True),
     ("monitoring.coreos.com", "v1", "Prometheus", "prometheuses", True),
 ]
+_FOR_PROFILES = [
+    ("", "v1", "Namespace", "namespaces", False),
+    ("", "v1", "ResourceQuota", "resourcequotas", True),
+    ("", "v1", "ServiceAccount", "serviceaccounts", True),
+    ("rbac.authorization.k8s.io", "v1", "RoleBinding", "rolebindings", True),
+]
+#: Watched only where there is a Profile controller, since teams make them by the thousand.
+FOR_PROFILES = [Resource(*row, verbs=()) for row in _FOR_PROFILES]
 BUILT_IN = [Resource(*row, verbs=()) for row in _BUILT_IN]
 CUSTOM = [Resource(*row, verbs=()) for row in _CUSTOM]
 

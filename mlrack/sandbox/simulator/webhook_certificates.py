@@ -34,13 +34,36 @@ _ROTATING = {
 _FILES = ("ca.crt", "ca.key", "tls.crt", "tls.key")
 _VOLCANO = Webhook("volcano-admission-service", "volcano-admission-secret")
 _CACHE = Webhook("cache-server", "webhook-server-tls")
-WEBHOOKS = {**_ROTATING, "volcano-admission": _VOLCANO, "cache-server": _CACHE}
+#: These make their own Secret.
+_SELF_MADE = {
+    "cert-manager-webhook": Webhook("cert-manager-webhook", "cert-manager-webhook-ca"),
+    "istiod": Webhook("istiod", "istio-ca-secret"),
+}
+WEBHOOKS = {
+    **_ROTATING,
+    **_SELF_MADE,
+    "volcano-admission": _VOLCANO,
+    "cache-server": _CACHE,
+    # These get theirs from cert-manager.
+    "katib-controller": Webhook("katib-controller", "katib-webhook-cert"),
+    "poddefaults-webhook-deployment": Webhook(
+        "poddefaults-webhook-service", "poddefaults-webhook-certs"
+    ),
+    "pvcviewer-controller-manager": Webhook("pvcviewer-webhook-service", "webhook-server-cert"),
+}
 
 
 def step(world: World) -> None:
     for deployment, webhook in _ROTATING.items():
         if pod := world.pod_of(deployment):
             _rotate(world, pod, webhook)
+    for deployment, webhook in _SELF_MADE.items():
+        if (pod := world.pod_of(deployment)) and not world.get(
+            "Secret", webhook.secret, home := namespace_of(pod)
+        ):
+            put_secret(world, home, webhook.secret, _issue(webhook, pod))
+    if pod := world.pod_of("istiod"):
+        _register_istio(world, pod)
     if pod := world.pod_of("volcano-admission"):
         _register_volcano(world, pod)
     if pod := world.pod_of("cache-deployer-deployment"):
@@ -60,13 +83,13 @@ def finish_job(world: World, pod: Obj) -> bool:
         return True
     data = _issue(_VOLCANO, pod)
     del data["ca.key"]
-    return _put_secret(world, pod, _VOLCANO.secret, data)
+    return put_secret(world, namespace_of(pod), _VOLCANO.secret, data)
 
 
 def _loaded(world: World, pod: Obj) -> dict[str, str]:
     """The Secret's data as the pod has it. Only those that rotate it read it again."""
     memory, deployment = world.memory(pod), deployment_of(pod)
-    if "secret" not in memory or deployment in _ROTATING:
+    if "secret" not in memory or deployment in (*_ROTATING, *_SELF_MADE):
         secret = world.get("Secret", WEBHOOKS[deployment].secret, namespace_of(pod))
         if data := dig(secret, "data"):
             memory["secret"] = data
@@ -74,13 +97,17 @@ def _loaded(world: World, pod: Obj) -> dict[str, str]:
 
 
 def _issue(webhook: Webhook, pod: Obj) -> dict[str, str]:
-    pair = issue(authority := CA(), f"{webhook.service}.{namespace_of(pod)}.svc")
+    return issued(f"{webhook.service}.{namespace_of(pod)}.svc")
+
+
+def issued(*hosts: str) -> dict[str, str]:
+    """A Secret's data, with a new authority."""
+    pair = issue(authority := CA(), *hosts)
     files = zip(_FILES, (*own_pair(authority), *pair), strict=True)
     return {name: base64.b64encode(content).decode() for name, content in files}
 
 
-def _put_secret(world: World, pod: Obj, name: str, data: dict[str, str]) -> bool:
-    namespace = namespace_of(pod)
+def put_secret(world: World, namespace: str, name: str, data: dict[str, str]) -> bool:
     if secret := world.get("Secret", name, namespace):
         return world.patch(secret, {"data": data}, "kubectl-patch")
     metadata = {"name": name, "namespace": namespace}
@@ -101,9 +128,12 @@ def _configurations(world: World, webhook: Webhook, pod: Obj) -> Iterator[Obj]:
                 yield configuration
 
 
-def _fill(world: World, configuration: Obj, bundle: str, manager: str) -> bool:
+def fill(world: World, configuration: Obj, bundle: str, manager: str, **more: str) -> bool:
     old = configuration["webhooks"]
-    hooks = [{**hook, "clientConfig": {**hook["clientConfig"], "caBundle": bundle}} for hook in old]
+    hooks = [
+        {**hook, **more, "clientConfig": {**hook["clientConfig"], "caBundle": bundle}}
+        for hook in old
+    ]
     return hooks == old or world.patch(configuration, {"webhooks": hooks}, manager)
 
 
@@ -117,7 +147,7 @@ def _rotate(world: World, pod: Obj, webhook: Webhook) -> None:
         return
     bundle = _loaded(world, pod)["ca.crt"]
     for configuration in _configurations(world, webhook, pod):
-        _fill(world, configuration, bundle, "manager")
+        fill(world, configuration, bundle, "manager")
     checked = world.memory(pod).setdefault("crds", set())
     for crd in world.all(CRD) if webhook.converts else []:
         metadata = crd["metadata"]
@@ -137,8 +167,21 @@ def _register_volcano(world: World, pod: Obj) -> None:
     if bundle := _loaded(world, pod).get("ca.crt"):
         for configuration in _configurations(world, _VOLCANO, pod):
             name = name_of(configuration)
-            if name not in filled and _fill(world, configuration, bundle, "vc-webhook-manager"):
+            if name not in filled and fill(world, configuration, bundle, "vc-webhook-manager"):
                 filled.add(name)
+
+
+def _register_istio(world: World, pod: Obj) -> None:
+    """It also hands its authority to the gateway, and makes its validator fail closed."""
+    if not (bundle := _loaded(world, pod).get("ca.crt")):
+        return
+    metadata = {"name": "istio-ca-root-cert", "namespace": namespace_of(pod)}
+    if not world.get("ConfigMap", *metadata.values()):
+        world.create({"kind": "ConfigMap", "metadata": metadata}, "pilot-discovery")
+    for configuration in _configurations(world, WEBHOOKS["istiod"], pod):
+        validates = configuration["kind"].startswith("Validating")
+        closed = {"failurePolicy": "Fail"} if validates else {}
+        fill(world, configuration, bundle, "pilot-discovery", **closed)
 
 
 def _deploy_cache(world: World, pod: Obj) -> None:
@@ -153,7 +196,7 @@ def _deploy_cache(world: World, pod: Obj) -> None:
         return
     data = memory.setdefault("data", _issue(_CACHE, pod))
     files = {"cert.pem": data["tls.crt"], "key.pem": data["tls.key"]}
-    if not _put_secret(world, pod, _CACHE.secret, files):
+    if not put_secret(world, namespace_of(pod), _CACHE.secret, files):
         return
     service = {"name": _CACHE.service, "namespace": namespace, "path": "/mutate"}
     rule = {"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"]}

@@ -14,7 +14,7 @@ from mlrack.errors import MlrackError
 from mlrack.kube.objects import Obj, condition, dig, is_deleted, is_true, labels, name_of
 from mlrack.kube.transport import ApiError, Transport
 from mlrack.sandbox.nodes import now
-from mlrack.sandbox.simulator.watches import BUILT_IN, CRD, CUSTOM, Watch, key_of
+from mlrack.sandbox.simulator.watches import BUILT_IN, CRD, CUSTOM, FOR_PROFILES, Watch, key_of
 from mlrack.sandbox.state import FILE, State
 
 Value = TypeVar("Value")
@@ -35,8 +35,9 @@ class World:
         self._memory: dict[str, dict[str, Any]] = {}
         self._complaint = ""
         self._watches = {k.kind: Watch(transport, k, self.changed, lambda: True) for k in BUILT_IN}
-        for kind in CUSTOM:
-            exists = partial(self._is_defined, f"{kind.plural}.{kind.group}")
+        for kind in (*CUSTOM, *FOR_PROFILES):
+            crd = f"{kind.plural}.{kind.group}" if kind in CUSTOM else "profiles.kubeflow.org"
+            exists = partial(self._is_defined, crd)
             self._watches[kind.kind] = Watch(transport, kind, self.changed, exists)
 
     def start(self) -> None:

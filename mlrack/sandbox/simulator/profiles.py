@@ -1,0 +1,92 @@
+"""What the Profile controller, and Pipelines' own, put into a Profile's namespace."""
+
+from mlrack.kube.objects import Obj, annotations, dig, is_deleted, labels, name_of, named
+from mlrack.sandbox.simulator.watches import FOR_PROFILES
+from mlrack.sandbox.simulator.world import World
+
+_MANAGER, _FINALIZER = "manager", "profile-finalizer"
+_PIPELINES = "pipelines.kubeflow.org/enabled"
+_LABELS = {"app.kubernetes.io/part-of": "kubeflow-profile", _PIPELINES: "true"}
+_RBAC = "rbac.authorization.k8s.io/v1"
+_KEYS = "mlpipeline-minio-artifact"
+_DECORATOR = "metacontroller.k8s.io/decorator-controller"
+
+
+def step(world: World) -> None:
+    if not world.synced(*(each.kind for each in FOR_PROFILES)):
+        return
+    if pod := world.pod_of("profiles-deployment"):
+        for profile in world.all("Profile"):
+            _attend(world, profile, world.memory(pod))
+    if world.pod_of("kubeflow-pipelines-profile-controller"):
+        for namespace in world.all("Namespace"):
+            is_served = _PIPELINES in labels(namespace) and not is_deleted(namespace)
+            if is_served and not world.get("Secret", _KEYS, name_of(namespace)):
+                keys = named("v1", "Secret", _KEYS, name_of(namespace))
+                world.create(_owned(keys, namespace, {_DECORATOR: "pipelines"}), "metacontroller")
+
+
+def _attend(world: World, profile: Obj, seen: Obj) -> None:
+    """Like the real one, it looks again only if the Profile changes or its binding goes."""
+    finalizers = profile["metadata"].get("finalizers") or []
+    mark = profile["metadata"]["generation"]
+    binding = world.get("RoleBinding", "namespaceAdmin", name_of(profile))
+    if is_deleted(profile) == (_FINALIZER in finalizers):
+        rest = [name for name in finalizers if name != _FINALIZER]
+        wanted = rest if is_deleted(profile) else [*rest, _FINALIZER]
+        world.patch(profile, {"metadata": {"finalizers": wanted}}, _MANAGER)
+    elif not is_deleted(profile) and (not binding or seen.get(_uid(profile)) != mark):
+        seen[_uid(profile)] = mark if _reconcile(world, profile) else None
+
+
+def _reconcile(world: World, profile: Obj) -> bool:
+    name, owner = name_of(profile), profile["spec"]["owner"]
+    if (namespace := world.get("Namespace", name)) is None:
+        new = _owned(named("v1", "Namespace", name), profile, {"owner": owner["name"]})
+        new["metadata"]["labels"] = {"istio-injection": "enabled"}
+        world.create(new, _MANAGER)
+        return False
+    if annotations(namespace).get("owner") != owner["name"] or is_deleted(namespace):
+        return False
+    if not _LABELS.keys() <= labels(namespace).keys():
+        world.patch(namespace, {"metadata": {"labels": _LABELS}}, _MANAGER)
+        return False
+    binding = named(_RBAC, "RoleBinding", "namespaceAdmin", name)
+    binding["roleRef"] = {"kind": "ClusterRole", "name": "kubeflow-admin"}
+    _owned(binding, profile, {"user": owner["name"], "role": "admin"})
+    editor = named(_RBAC, "RoleBinding", "default-editor", name)
+    editor["roleRef"] = {"kind": "ClusterRole", "name": "kubeflow-edit"}
+    editor["subjects"] = [{"kind": "ServiceAccount", "name": "default-editor", "namespace": name}]
+    quota = named("v1", "ResourceQuota", "kf-resource-quota", name)
+    return all(
+        [
+            world.create(
+                _owned(named("v1", "ServiceAccount", "default-editor", name), profile), _MANAGER
+            ),
+            world.create(_owned(editor, profile), _MANAGER),
+            _put(world, binding, {"subjects": [owner]}),
+            _put(
+                world, _owned(quota, profile), {"spec": dig(profile, "spec", "resourceQuotaSpec")}
+            ),
+        ]
+    )
+
+
+def _put(world: World, obj: Obj, content: Obj) -> bool:
+    """An object that exists keeps its annotations, stale though they are."""
+    live = world.get(obj["kind"], name_of(obj), obj["metadata"]["namespace"])
+    if live and (hard := dig(live, "spec", "hard")):
+        content = {"spec": {"hard": dict.fromkeys(hard) | dig(content, "spec", "hard", default={})}}
+    return world.patch(live, content, _MANAGER) if live else world.create(obj | content, _MANAGER)
+
+
+def _owned(obj: Obj, owner: Obj, noted: dict[str, str] | None = None) -> Obj:
+    api = "v1" if owner["kind"] == "Namespace" else "kubeflow.org/v1"
+    reference = {"apiVersion": api, "kind": owner["kind"], "name": name_of(owner)}
+    reference |= {"uid": _uid(owner), "controller": True}
+    obj["metadata"] |= {"ownerReferences": [reference], "annotations": noted}
+    return obj
+
+
+def _uid(obj: Obj) -> str:
+    return str(obj["metadata"]["uid"])

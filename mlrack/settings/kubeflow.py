@@ -1,0 +1,171 @@
+"""The full Kubeflow: who signs in, where, and its notebooks."""
+
+import ipaddress
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from mlrack.errors import Problem
+from mlrack.settings.types import DottedName, Duration, Integer, Model, matching
+
+if TYPE_CHECKING:
+    from mlrack.settings.model import Settings
+
+#: Its components, in the order of installing. In `only`, `kubeflow` stands for all of them.
+PARTS = CERT_MANAGER, ISTIO, ENTRANCE, DASHBOARD, NOTEBOOKS, KATIB = (
+    *("kubeflow_cert_manager", "kubeflow_istio", "kubeflow_entrance"),
+    *("kubeflow_dashboard", "kubeflow_notebooks", "kubeflow_katib"),
+)
+#: `mlrack verify` signs in as this, and belongs to a team only while it runs.
+VERIFIER = "verify@mlrack.invalid"
+
+_SERVER = r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?"
+_Attribute = Annotated[str, matching(r"[A-Za-z][A-Za-z0-9-]*", "an attribute such as 'uid'")]
+_Text = Annotated[str, Field(min_length=1)]
+
+
+def _host(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", text.lower()):
+            raise ValueError("it is not a host's name. Leave out https:// and the port") from None
+    return text.lower()
+
+
+def _service_type(value: Any) -> Any:
+    known = {name.lower(): name for name in ("NodePort", "LoadBalancer", "ClusterIP")}
+    return known.get(re.sub("[-_ ]", "", value.lower()), value) if isinstance(value, str) else value
+
+
+class Certificate(Model):
+    cert_file: Path | None = None
+    """The certificate and its chain, in PEM, on the machine that runs pyinfra."""
+    key_file: Path | None = None
+    """Its key, without a passphrase."""
+    issuer: DottedName | None = None
+    """Or a ClusterIssuer of cert-manager, which then renews it too."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if not bool(self.cert_file) == bool(self.key_file) != bool(self.issuer):
+            raise ValueError("give `cert_file` with `key_file`, or else `issuer`")
+        return self
+
+
+class Provider(Model):
+    name: _Text | None = None
+    """What the sign-in page calls it."""
+    password_env: _Text | None = Field(None, repr=False)
+    """The environment variable that holds Dex's own password or secret there."""
+    password_file: Path | None = Field(None, repr=False)
+    """Or the file that holds it."""
+    ca_file: Path | None = None
+    """The authority of the server's certificate, in PEM, unless it is a public one."""
+
+    def _require_passwords(self, count: int, rule: str) -> Self:
+        if bool(self.password_env) + bool(self.password_file) != count:
+            raise ValueError(rule)
+        return self
+
+
+class Ldap(Provider):
+    url: Annotated[str, matching(rf"ldaps?://{_SERVER}/?", "such as 'ldaps://ldap.example.com'")]
+    """`ldaps://HOST`, or `ldap://HOST` for StartTLS. Passwords never travel in the clear."""
+    base_dn: _Text
+    """Where the people are, such as `ou=people,dc=example,dc=com`."""
+    bind_dn: _Text | None = None
+    """The account that Dex searches with. The default is to search anonymously."""
+    filter: Annotated[str, matching(r"\(.+\)", "a filter in brackets")] = "(objectClass=person)"
+    """Who of them may sign in."""
+    username_attribute: _Attribute = "uid"
+    """What they sign in with. Active Directory has `sAMAccountName`."""
+    email_attribute: _Attribute = "mail"
+    """Their name in `teams` and in the roster."""
+
+    @model_validator(mode="after")
+    def _password_with_account(self) -> Self:
+        rule = "`bind_dn` goes with one of `password_env` and `password_file`"
+        return self._require_passwords(int(bool(self.bind_dn)), rule)
+
+
+class Oidc(Provider):
+    issuer: Annotated[str, matching(rf"https://{_SERVER}(/\S*)?", "an https:// address")]
+    """The provider's address. Register the entrance's `/dex/callback` there."""
+    client_id: _Text
+    """Dex's name there."""
+    trust_emails: bool = False
+    """Go by an email that the provider does not mark as verified. Entra ID marks none."""
+
+    @model_validator(mode="after")
+    def _one_password(self) -> Self:
+        return self._require_passwords(1, "give one of `password_env` and `password_file`")
+
+
+class KubeflowSettings(Model):
+    kubeflow_enabled: bool = False
+    """Install the [full Kubeflow](kubeflow.md), with multi-user Pipelines. A preview."""
+
+    katib_enabled: bool = False
+    """Add Katib to it, for hyperparameter searches."""
+
+    kubeflow_expose: Annotated[
+        Literal["NodePort", "LoadBalancer", "ClusterIP"] | None, BeforeValidator(_service_type)
+    ] = None
+    """How its entrance is reached. `ClusterIP` is for an ingress controller of your own. The
+    default is only by `kubectl port-forward`."""
+
+    kubeflow_node_port: Integer = Field(30443, ge=1, le=65535)
+    """The port on every node, with `NodePort`."""
+
+    kubeflow_host: Annotated[str, AfterValidator(_host)] | None = None
+    """The name or IP address that people type."""
+
+    kubeflow_certificate: Certificate | None = None
+    """The entrance's certificate. The default is a self-signed one."""
+
+    kubeflow_ldap: Ldap | None = None
+    """Let the people of an LDAP directory sign in."""
+
+    kubeflow_oidc: Oidc | None = None
+    """Let the people of an OpenID Connect provider sign in."""
+
+    kubeflow_idle_time: Duration | None = None
+    """Stop a notebook whose kernels have been idle for so long, such as `"8h"`. Work in a
+    terminal or an editor counts as idle. The default is never."""
+
+    move_pipelines: bool | Literal["without-backup"] = False
+    """Confirms the [move](kubeflow.md#from-standalone-pipelines) between standalone and
+    multi-user Pipelines. Give it for one run."""
+
+    @field_validator("only", check_fields=False)
+    @classmethod
+    def _with_parts(cls, names: list[str]) -> list[str]:
+        return [part for name in names for part in (PARTS if name == "kubeflow" else [name])]
+
+
+def check_kubeflow(settings: "Settings") -> Iterator[Problem]:
+    if not settings.kubeflow_enabled:
+        if settings.katib_enabled and "kubeflow_enabled" not in settings.model_fields_set:
+            yield Problem("katib_enabled", "Katib is part of Kubeflow.", "Set kubeflow_enabled.")
+        return
+    if settings.stack_release == "2026.03":
+        cause = "It is not part of the release 2026.03."
+        yield Problem("kubeflow_enabled", cause, 'Upgrade first, with stack_release = "2026.08".')
+    for setting in ("pipelines_node_ports", "pipelines_ingress"):
+        if getattr(settings, setting):
+            cause = "It would lead past Kubeflow's sign-in."
+            yield Problem(setting, cause, "Set it to False or None, and use `kubeflow_expose`.")
+    if settings.kubeflow_oidc and not (settings.kubeflow_host and settings.kubeflow_expose):
+        cause = "The provider sends people back to the entrance, whose address is not known."
+        yield Problem("kubeflow_oidc", cause, "Set `kubeflow_host` and `kubeflow_expose`.")
+    if (given := settings.kubeflow_certificate) and given.issuer and not settings.kubeflow_host:
+        cause = "The issuer must be told whom the certificate is for."
+        yield Problem("kubeflow_certificate", cause, "Set `kubeflow_host`.")
+    people = [login.email for login in settings.logins]
+    people += [email for team in settings.teams for email in team.emails]
+    if VERIFIER in map(str.lower, people):
+        yield Problem("logins", f"{VERIFIER} is mlrack's own account.", "Take it out.")

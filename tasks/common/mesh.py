@@ -1,0 +1,58 @@
+"""Services in Kubeflow's namespace. They trust a header that only a sidecar guards."""
+
+from mlrack import pins
+from mlrack.component import Ready
+from mlrack.kube.client import Client
+from mlrack.kube.gates import ConditionTrue
+from mlrack.kube.names import WORKLOADS
+from mlrack.kube.objects import Obj, Ref, annotations, ensure, is_deleted, labels, select
+from mlrack.kube.pods import has_ended, workload_of
+from mlrack.kube.wait import Gate, Pending
+from mlrack.operations import kubernetes
+from mlrack.settings.kubeflow import CERT_MANAGER, ISTIO
+from mlrack.site import Site
+
+NAMESPACE = "kubeflow"
+#: What a component needs before its pods can start there.
+MESH = (CERT_MANAGER, ISTIO)
+#: Istio's label or annotation on a pod that is to have no sidecar, with the value "false".
+INJECT = "sidecar.istio.io/inject"
+#: Our annotation on the pods that need a sidecar: Istio's version, so that they follow it.
+IN_MESH = "mlrack/mesh"
+
+_INJECTED = "sidecar.istio.io/status"
+
+
+def serve(site: Site, objects: list[Obj], ready: Ready = kubernetes.READY) -> None:
+    """Applies them in one step, since pods wait for their Certificates' Secrets."""
+    version = site.settings.version_of(ISTIO, pins.versions("istio")[-1])
+    workloads = [obj for obj in objects if obj["kind"] in WORKLOADS]
+    for template in (obj["spec"]["template"] for obj in workloads):
+        if (annotations(template) | labels(template)).get(INJECT) != "false":
+            ensure(template, "metadata", "annotations")[IN_MESH] = version
+    issued = ConditionTrue(select(objects, "Certificate"), "Ready")
+    kubernetes.apply("services", objects)
+    kubernetes.wait("it serves", issued, ready, _Sidecars(workloads))
+
+
+def lacks_sidecar(pod: Obj) -> bool:
+    """So it is with one that started while the injector was missing."""
+    noted = annotations(pod)
+    return IN_MESH in noted and _INJECTED not in noted and not (is_deleted(pod) or has_ended(pod))
+
+
+class _Sidecars(Gate):
+    subject = "the sidecars"
+
+    def __init__(self, workloads: list[Obj]) -> None:
+        self._workloads = set(map(Ref.of, workloads))
+
+    def check(self, client: Client) -> Pending | None:
+        pods = client.list("v1", "Pod", NAMESPACE, metadata_only=True)
+        bare = [pod for pod in pods if lacks_sidecar(pod) and workload_of(pod) in self._workloads]
+
+        def restart() -> None:
+            for pod in bare:
+                client.delete(pod)
+
+        return Pending(f"{Ref.of(bare[0])} runs without one", cure=restart) if bare else None

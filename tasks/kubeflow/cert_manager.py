@@ -1,0 +1,41 @@
+"""cert-manager, which gives Kubeflow's webhooks and its entrance their certificates."""
+
+from mlrack.component import Neighbour, Rules
+from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.gates import ConditionTrue, Probe
+from mlrack.kube.objects import Ref, named
+from mlrack.operations import kubernetes
+from mlrack.operations.kubernetes import READY
+from mlrack.preflight.neighbours import running, use_theirs
+from mlrack.settings.kubeflow import CERT_MANAGER
+from mlrack.site import Site
+from mlrack.tasks.gpu_operator.placement import placed
+
+API = "cert-manager.io/v1"
+_NAMESPACE = "cert-manager"
+_THEIRS = Neighbour("cert-manager", ("cert-manager-controller", "cert-manager", "*cainjector"))
+
+
+class _Rules(Rules):
+    main = "cert-manager"
+    runtime_objects = (named("v1", "Secret", "cert-manager-webhook-ca", _NAMESPACE),)
+
+
+@component(
+    CERT_MANAGER,
+    "cert-manager",
+    sources=("cert-manager", "cert-manager-kubeflow"),
+    switches=("kubeflow_enabled",),
+    rules=_Rules(),
+)
+def install(site: Site) -> None:
+    controllers, issuers = split_custom_resources(placed(site, manifests(site)))
+    is_ours = Ref("apps", "Deployment", _NAMESPACE, _Rules.main) in site.record.refs()
+    if not is_ours and site.live.serves(API, "Issuer") and (theirs := running(site, _THEIRS)):
+        use_theirs("cert-manager", Ref.of(theirs[0]))
+    else:
+        kubernetes.apply("controllers", controllers)
+    issuer = {**named(API, "Issuer", "mlrack-probe", "default"), "spec": {"selfSigned": {}}}
+    kubernetes.wait("it serves", READY, Probe(issuer))
+    kubernetes.apply("issuer", issuers)
+    kubernetes.wait("the issuer is ready", ConditionTrue(issuers, "Ready"))

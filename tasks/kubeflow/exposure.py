@@ -1,0 +1,117 @@
+"""The entrance's certificate, and how it is reached."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mlrack.errors import MlrackError, Problem, explained
+from mlrack.kube.certificates import certificate_fault
+from mlrack.kube.nodes import some_address
+from mlrack.kube.objects import Obj, Ref, dig, named
+from mlrack.settings import Settings
+from mlrack.settings.kubeflow import Certificate
+from mlrack.site import Site
+from mlrack.tasks.common.credentials import encoded
+from mlrack.tasks.common.node_ports import taken_node_ports
+
+from .istio import GATEWAY, NAMESPACE
+
+SERVICE = "kubeflow-entrance"
+#: The Secret with the site's certificate, and the one with a self-signed one.
+OWN_CERTIFICATE, SELF_SIGNED = "kubeflow-tls", "kubeflow-self-signed"
+
+
+def secret_name(settings: Settings) -> str:
+    return OWN_CERTIFICATE if settings.kubeflow_certificate else SELF_SIGNED
+
+
+def certificate(site: Site) -> Obj:
+    """A Secret with the site's files, or else a Certificate."""
+    settings, given = site.settings, site.settings.kubeflow_certificate
+    if given and not given.issuer:
+        secret = named("v1", "Secret", OWN_CERTIFICATE, NAMESPACE) | {"type": "kubernetes.io/tls"}
+        # Preflight names a file that cannot be read. Doctor and the like do without it.
+        secret["data"] = _deployed(site) or {"tls.crt": "", "tls.key": ""}
+        with suppress(MlrackError):
+            secret["data"] = _files(given)
+        return secret
+    hosts = [*filter(None, [settings.kubeflow_host]), *([] if given else ["localhost"])]
+    return site.render(
+        "kubeflow/certificate.yaml.j2",
+        name=secret_name(settings),
+        namespace=NAMESPACE,
+        issuer=given and given.issuer,
+        names=list(dict.fromkeys(host for host in hosts if not _is_ip(host))),
+        addresses=list(filter(_is_ip, hosts)),
+    )[0]
+
+
+def opened(site: Site, gateways: list[Obj]) -> list[Obj]:
+    settings = site.settings
+    for gateway in gateways:
+        port = {"name": "https", "number": 443, "protocol": "HTTPS"}
+        tls = {"mode": "SIMPLE", "credentialName": secret_name(settings)}
+        gateway["spec"]["servers"] = [{"hosts": ["*"], "port": port, "tls": tls}]
+    if not (kind := settings.kubeflow_expose):
+        return gateways
+    node_port = settings.kubeflow_node_port if kind == "NodePort" else None
+    values = {"name": SERVICE, "namespace": NAMESPACE, "gateway": GATEWAY, "node_port": node_port}
+    return gateways + site.render("kubeflow/exposure.yaml.j2", kind=kind, **values)
+
+
+def address(settings: Settings, host: str) -> str:
+    port = f":{settings.kubeflow_node_port}" if settings.kubeflow_expose == "NodePort" else ""
+    return f"https://{f'[{host}]' if ':' in host else host}{port}"
+
+
+def directions(site: Site) -> str:
+    settings, service = site.settings, f"service/{SERVICE}"
+    kind, host = settings.kubeflow_expose, settings.kubeflow_host
+    if kind == "NodePort":
+        host = host or some_address(site.nodes)
+    elif kind == "LoadBalancer":
+        live = site.live.get("v1", "Service", SERVICE, NAMESPACE)
+        if not (given := dig(live, "status", "loadBalancer", "ingress")):
+            return f"no load balancer has given {service} in {NAMESPACE} an address yet"
+        host = host or given[0].get("ip") or given[0].get("hostname")
+    elif kind:
+        host = host or f"{SERVICE}.{NAMESPACE}.svc"
+    if kind and host:
+        return address(settings, host)
+    forward = f"kubectl -n {NAMESPACE} port-forward service/{GATEWAY} 8443:443"
+    return f"run `{forward}`, then open https://localhost:8443. `kubeflow_expose` opens it to all."
+
+
+def problems(site: Site) -> Iterator[Problem]:
+    settings, given = site.settings, site.settings.kubeflow_certificate
+    if settings.kubeflow_expose == "NodePort":
+        holder = {settings.kubeflow_node_port: Ref("", "Service", NAMESPACE, SERVICE)}
+        yield from taken_node_ports(site, "kubeflow_node_port", holder)
+    if not given or given.issuer:
+        return
+    files, host = _files(given), settings.kubeflow_host or ""
+    secret = named("v1", "Secret", OWN_CERTIFICATE, NAMESPACE) | {"data": files}
+    if fault := certificate_fault(secret, "" if _is_ip(host) else host):
+        cause = fault.replace("tls.crt", "cert_file").replace("tls.key", "key_file")
+        remedy = "Name a current certificate for `kubeflow_host` and its key, both in PEM."
+        # One that has expired in place must not keep all else from converging.
+        yield Problem("kubeflow_certificate", f"{cause}.", remedy, files == _deployed(site))
+
+
+def _files(given: Certificate) -> dict[str, str]:
+    files = {"tls.crt": given.cert_file, "tls.key": given.key_file}
+    return {key: encoded(read_file(path)) for key, path in files.items() if path}
+
+
+def read_file(path: Path) -> bytes:
+    with explained(f"Cannot read {path}", "Name a file on the machine that runs pyinfra."):
+        return path.expanduser().read_bytes()
+
+
+def _deployed(site: Site) -> dict[str, str]:
+    return dict(dig(site.live.get("v1", "Secret", OWN_CERTIFICATE, NAMESPACE), "data", default={}))
+
+
+def _is_ip(host: str) -> bool:
+    return ":" in host or bool(re.fullmatch(r"[\d.]+", host))

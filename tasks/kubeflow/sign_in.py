@@ -1,0 +1,192 @@
+"""Who can sign in: Dex's users and providers, and the secrets that it shares with oauth2-proxy."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from mlrack.errors import MlrackError, Problem, caution
+from mlrack.kube.names import COMPONENT
+from mlrack.kube.objects import Obj, dig, labels, name_of, named, select
+from mlrack.preflight import slips
+from mlrack.settings import Settings
+from mlrack.settings.kubeflow import VERIFIER, Ldap, Oidc, Provider
+from mlrack.site import Site
+from mlrack.tasks.common.credentials import decoded, encoded, generate_once
+from mlrack.tasks.logins.dex_config import dex_user, hash_key, parse_config, users_of
+from mlrack.tasks.logins.passwords import hash_of, password_hash, read_secret, unreadable_passwords
+from mlrack.yamlfile import dump_documents
+
+from .exposure import address, read_file
+
+NAMESPACE = "auth"
+#: The Secret with all that is generated. Upstream's Secrets get their values from it.
+CREDENTIALS = "mlrack-credentials"
+VERIFIER_PASSWORD = "verify-password"
+
+_CLIENT, _COOKIE = "client-secret", "cookie-secret"
+_PASSWORDS, _CONFIG = "dex-passwords", "config.yaml"
+
+
+def adjust(site: Site, objects: list[Obj]) -> None:
+    objects.append(kept := named("v1", "Secret", CREDENTIALS, NAMESPACE))
+    generate_once(site, kept, keys := (_CLIENT, _COOKIE, VERIFIER_PASSWORD))
+    if missing := [key for key in keys if not kept["data"].get(key)]:
+        raise MlrackError(
+            f"Secret/{NAMESPACE}/{CREDENTIALS} has lost its {missing[0]}.",
+            "Delete it. The next deploy makes a new one, and everyone signs in again.",
+        )
+    for secret in select(objects, "Secret"):
+        data = secret.get("data") or {}
+        for key, ours in {
+            _CLIENT: _CLIENT,
+            _COOKIE: _COOKIE,
+            "OIDC_CLIENT_SECRET": _CLIENT,
+        }.items():
+            data |= {key: kept["data"][ours]} if key in data else {}
+    for secret in select(objects, "Secret", _PASSWORDS):
+        secret.pop("stringData", None)
+        secret["data"] = _variables(site, decoded(kept, VERIFIER_PASSWORD))
+    for config in select(objects, "ConfigMap"):
+        if "FORCE_HTTPS" in (data := config.get("data") or {}):
+            data["FORCE_HTTPS"] = "true"
+    for dex in select(objects, "ConfigMap", "dex"):
+        config = parse_config(dex["data"][_CONFIG])
+        if site.settings.kubeflow_oidc:
+            _move_issuer(objects, config, _public_issuer(site.settings))
+        dex["data"][_CONFIG] = dump_documents([config | _people(site)])
+
+
+def problems(site: Site) -> Iterator[Problem]:
+    settings = site.settings
+    yield from unreadable_passwords(settings)
+    for setting, provider in _providers(settings).items():
+        try:
+            if provider.password_env or provider.password_file:
+                read_secret(provider)
+            if provider.ca_file and b"BEGIN CERTIFICATE" not in read_file(provider.ca_file):
+                yield Problem(setting, "Its `ca_file` holds no certificate.", "Give one in PEM.")
+        except MlrackError as error:
+            yield Problem(setting, error.cause, error.remedy)
+    deployed = _deployed_config(site)
+    emails = (user.get("email") for user in users_of(deployed))
+    logins = (f"the login {email}" for email in emails if email != VERIFIER)
+    yield from slips.missing(settings, "logins", logins)
+    for setting in ("kubeflow_ldap", "kubeflow_oidc"):
+        yield from slips.missing(settings, setting, _connector(deployed, setting) and ["it"])
+    if not (settings.logins or _providers(settings)):
+        remedy = "Set `logins`, `kubeflow_ldap` or `kubeflow_oidc`."
+        yield caution("kubeflow_enabled", "Nobody can sign in yet.", remedy)
+
+
+def _providers(settings: Settings) -> dict[str, Provider]:
+    found = {"kubeflow_ldap": settings.kubeflow_ldap, "kubeflow_oidc": settings.kubeflow_oidc}
+    return {setting: provider for setting, provider in found.items() if provider}
+
+
+def _variables(site: Site, verifier: bytes) -> dict[str, str]:
+    """Dex's environment. Preflight names what cannot be read: doctor and the like do without."""
+    live = site.live.get("v1", "Secret", _PASSWORDS, NAMESPACE)
+
+    def stored(email: str) -> str:
+        return decoded(live, hash_key(email)).decode(errors="replace")
+
+    values: dict[str, str | bytes] = {"DOLLAR": "$"}
+    values[hash_key(VERIFIER)] = hash_of(VERIFIER, verifier, stored(VERIFIER))
+    for login in site.settings.logins:
+        values[hash_key(login.email)] = stored(login.email)
+        with suppress(MlrackError):
+            values[hash_key(login.email)] = password_hash(login, stored(login.email))
+    for setting, provider in _providers(site.settings).items():
+        values[setting.upper()] = decoded(live, setting.upper())
+        with suppress(MlrackError):
+            values[setting.upper()] = read_secret(provider)
+    return {key: encoded(value) for key, value in values.items()}
+
+
+def _people(site: Site) -> Obj:
+    """The part of Dex's configuration that says who can sign in."""
+    settings, connectors = site.settings, []
+    for setting, provider in _providers(settings).items():
+        kind, secret = setting.removeprefix("kubeflow_"), f"${setting.upper()}"
+        authority = dig(_connector(_deployed_config(site), setting), "config", default={})
+        config = {key: authority[key] for key in ("rootCAData", "rootCAs") if key in authority}
+        ca = ""
+        with suppress(MlrackError):
+            ca, config = encoded(read_file(provider.ca_file)) if provider.ca_file else "", {}
+        if isinstance(provider, Ldap):
+            config |= _literal(_ldap(provider, ca)) | {"bindPW": secret}
+        elif isinstance(provider, Oidc):
+            config |= _literal(_oidc(settings, provider, ca)) | {"clientSecret": secret}
+        name = provider.name or kind.upper()
+        connectors.append({"type": kind, "id": kind, "name": name, "config": config})
+    users = [dex_user(login.email, login.username) for login in settings.logins]
+    return {
+        "logger": {"level": "info", "format": "text"},
+        "staticPasswords": [*users, dex_user(VERIFIER)],
+        "connectors": connectors,
+    }
+
+
+def _ldap(ldap: Ldap, authority: str) -> Obj:
+    scheme, _, host = ldap.url.removesuffix("/").partition("://")
+    port = "" if re.search(r":\d+$", host) else ":636" if scheme == "ldaps" else ":389"
+    search = {"baseDN": ldap.base_dn, "filter": ldap.filter, "username": ldap.username_attribute}
+    search |= {"idAttr": "DN", "emailAttr": ldap.email_attribute}
+    return {
+        "host": host + port,
+        "startTLS": scheme == "ldap",
+        "bindDN": ldap.bind_dn or "",
+        "userSearch": search | {"nameAttr": ldap.username_attribute},
+        **({"rootCAData": authority} if authority else {}),
+    }
+
+
+def _oidc(settings: Settings, oidc: Oidc, authority: str) -> Obj:
+    return {
+        "issuer": oidc.issuer,
+        "clientID": oidc.client_id,
+        "redirectURI": f"{_public_issuer(settings)}/callback",
+        "insecureSkipEmailVerified": oidc.trust_emails,
+        "userNameKey": "email",  # Some providers tell no name, and Dex insists on one.
+        **({"rootCAs": [authority]} if authority else {}),
+    }
+
+
+def _literal(value: Any) -> Any:
+    """Dex takes each `$` in a connector for a variable's start, but expands only once."""
+    if isinstance(value, dict):
+        return {key: _literal(child) for key, child in value.items()}
+    return value.replace("$", "${DOLLAR}") if isinstance(value, str) else value
+
+
+def _public_issuer(settings: Settings) -> str:
+    return f"{address(settings, settings.kubeflow_host or '')}/dex"
+
+
+def _move_issuer(objects: list[Obj], config: Obj, issuer: str) -> None:
+    """Dex has a provider send people back to its issuer. Its keys are still fetched inside."""
+    inside, config["issuer"] = config["issuer"], issuer
+    for proxy in (each for each in select(objects, "ConfigMap") if name_of(each) != "dex"):
+        data = proxy.get("data") or {}
+        data |= {key: text.replace(f'"{inside}"', f'"{issuer}"') for key, text in data.items()}
+    for policy in select(objects, "RequestAuthentication"):
+        for rule in (each for each in policy["spec"]["jwtRules"] if each["issuer"] == inside):
+            rule |= {"issuer": issuer, "jwksUri": f"{inside}/keys"}
+
+
+def _deployed_config(site: Site) -> Obj:
+    """Empty where it is not ours, or was ruined by hand."""
+    live = site.live.get("v1", "ConfigMap", "dex", NAMESPACE)
+    with suppress(MlrackError):
+        return (
+            parse_config(dig(live, "data", _CONFIG, default=""))
+            if COMPONENT in labels(live)
+            else {}
+        )
+    return {}
+
+
+def _connector(config: Obj, setting: str) -> Obj:
+    found = (c for c in config.get("connectors") or [] if f"kubeflow_{dig(c, 'id')}" == setting)
+    return next(found, {})

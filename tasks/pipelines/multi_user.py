@@ -1,0 +1,144 @@
+"""Pipelines inside the full Kubeflow, and the move of its data there and back."""
+
+from collections.abc import Iterator
+
+from mlrack.backup.pipelines import MYSQL, SEAWEEDFS
+from mlrack.backup.upgrade import BackupFirst
+from mlrack.component import JobKind
+from mlrack.errors import Problem, caution, some
+from mlrack.kube.client import Client
+from mlrack.kube.objects import (
+    Obj,
+    Ref,
+    annotations,
+    dig,
+    ensure,
+    is_deleted,
+    name_of,
+    namespace_of,
+    select,
+)
+from mlrack.kube.wait import Gate, Pending
+from mlrack.site import Site
+from mlrack.tasks.common.credentials import decoded
+from mlrack.tasks.common.edits import Edit, deleting
+
+from .data import NAMESPACE
+
+# Annotation on MySQL's claim. There it outlives an uninstall, and a lost record.
+_MODE = "mlrack/multi-user"
+# On the namespaces that get keys of their own to the object store.
+_SERVED = "pipelines.kubeflow.org/enabled=true"
+# Each way of running has another maker of the cache's certificate, and each trips on the other's.
+_CACHE = (
+    ("cert-manager.io/", "Certificate", "kfp-cache-cert", NAMESPACE),
+    ("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "cache-webhook-kubeflow"),
+    ("v1", "Secret", "webhook-server-tls", NAMESPACE),
+)
+
+
+def marked(objects: list[Obj]) -> list[Obj]:
+    for claim in select(objects, "PersistentVolumeClaim", MYSQL.claim):
+        ensure(claim, "metadata", "annotations")[_MODE] = "true"
+    # Kubeflow's namespace comes with this one.
+    return [obj for obj in objects if name_of(obj) != "default-allow-same-namespace"]
+
+
+def is_multi_user(site: Site) -> bool:
+    """As its data was last served."""
+    return _MODE in annotations(_claim(site, MYSQL.claim))
+
+
+def is_moving(site: Site) -> bool:
+    return bool(_claim(site, MYSQL.claim)) and is_multi_user(site) != site.settings.kubeflow_enabled
+
+
+def unfinished_runs(site: Site) -> list[Obj]:
+    home = None if is_multi_user(site) else NAMESPACE
+    return JobKind("argoproj.io/", "Workflow", home).unfinished(site)
+
+
+def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
+    if is_moving(site):
+        yield from _move_problems(site)
+    if not site.settings.kubeflow_enabled:
+        return
+    if not any(dig(each, "data", "MULTIUSER") == "true" for each in select(objects, "ConfigMap")):
+        cause = "It is not a multi-user Pipelines, and so would show everyone's runs to everyone."
+        yield Problem("pipelines_source", cause, "Leave it out, or build it on the multi-user one.")
+    for store, key, public in ((MYSQL, "password", b""), (SEAWEEDFS, "secretkey", b"minio123")):
+        live = site.live.get("v1", "Secret", store.secret.name, NAMESPACE)
+        if live and decoded(live, key) == public:
+            cause = "It has upstream's public default, and stays, since it opens the data."
+            yield caution(str(store.secret), cause, "docs/kubeflow.md says how to replace it.")
+
+
+def _move_problems(site: Site) -> Iterator[Problem]:
+    settings = site.settings
+    if not settings.move_pipelines:
+        yield Problem(
+            "pipelines",
+            "Multi-user Pipelines hides the runs and experiments so far, which belong to no team, "
+            "and shows the uploaded pipelines to everyone. Its claims and keys stay."
+            if settings.kubeflow_enabled
+            else "Standalone Pipelines has no login, and shows every team's runs to everyone.",
+            "Run once with `--data move_pipelines=true` if that is meant. It backs up first.",
+        )
+    elif settings.move_pipelines is True and not settings.backup_folder:
+        cause = "Pipelines is backed up before its move, and there is no folder for that."
+        yield Problem("backup_folder", cause, f"Set it. {BackupBeforeMove.without}")
+    if not settings.disrupt_jobs and (runs := unfinished_runs(site)):
+        cause = f"Its move would break these runs: {some(map(Ref.of, runs))}."
+        yield Problem("pipelines", cause, "Let them end, or give `--data disrupt_jobs=true`.")
+    recurring = site.live.list("kubeflow.org/", "ScheduledWorkflow")
+    if active := [Ref.of(each) for each in recurring if dig(each, "spec", "enabled")]:
+        cause = f"These recurring runs would be lost from sight by its move: {some(active)}."
+        yield Problem("pipelines", cause, "Disable them in its UI, and make them anew afterwards.")
+
+
+class BackupBeforeMove(BackupFirst):
+    name = "Pipelines: back up before the move"
+    occasion = "move"
+    without = "To move without a backup, give --data move_pipelines=without-backup."
+
+    def is_due(self) -> bool:
+        return bool(self._site.settings.backup_folder) and is_moving(self._site)
+
+
+def old_certificates(site: Site) -> Iterator[Edit]:
+    for live in filter(None, (site.live.get(*each) for each in _CACHE)) if is_moving(site) else ():
+        yield deleting(site, live, "it is made anew after the move")
+
+
+def stale_team_keys(site: Site) -> Iterator[Edit]:
+    """They are made once, and a new store does not know those of the one before."""
+    born = dig(_claim(site, SEAWEEDFS.claim), "metadata", "creationTimestamp", default="")
+    for secret in _team_keys(site.cluster):
+        if secret["metadata"]["creationTimestamp"] < born:
+            yield deleting(site, secret, "the object store is newer, and makes new ones")
+
+
+class TeamKeys(Gate):
+    subject = "the teams' keys to the object store"
+
+    def check(self, client: Client) -> Pending | None:
+        having = set(map(namespace_of, _team_keys(client)))
+        served = client.list("v1", "Namespace", labels=_SERVED, metadata_only=True)
+        lacking = [name_of(o) for o in served if name_of(o) not in having and not is_deleted(o)]
+        reason = (
+            f"{NAMESPACE}/kubeflow-pipelines-profile-controller has made none for {some(lacking)}"
+        )
+        return Pending(reason) if lacking else None
+
+
+def _team_keys(client: Client) -> list[Obj]:
+    named = f"metadata.name={SEAWEEDFS.secret.name},metadata.namespace!={NAMESPACE}"
+    found = client.list("v1", "Secret", fields=named, metadata_only=True)
+    return [
+        each for each in found if "metacontroller.k8s.io/decorator-controller" in annotations(each)
+    ]
+
+
+def _claim(site: Site, name: str) -> Obj | None:
+    claims = site.live.list("v1", "PersistentVolumeClaim", NAMESPACE)
+    return next((each for each in claims if name_of(each) == name and not is_deleted(each)), None)
