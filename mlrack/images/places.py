@@ -57,8 +57,9 @@ class Rewriter:
 
     def _pod(self, spec: Obj, containers: list[Any]) -> None:
         for container in containers:
-            if isinstance(dig(container, "image"), str):
-                container["image"] = self.rename(container["image"])
+            if isinstance(image := dig(container, "image"), str):
+                # The volume viewer's template names a variable.
+                container["image"] = image if image.startswith("$") else self.rename(image)
                 if self.pull_policy:
                     container["imagePullPolicy"] = self.pull_policy
             self._walk(container)

@@ -6,12 +6,14 @@ no NetworkPolicy, and needs no route from the control plane to the pods.
 
 import io
 import json
+import ssl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import urllib3
 from urllib3.connection import HTTPConnection
+from urllib3.util.ssltransport import SSLTransport
 from websocket import WebSocket, WebSocketException
 
 from mlrack.errors import MlrackError
@@ -61,9 +63,16 @@ def request(
 
 @contextmanager
 def pool(
-    client: Client, pod: Obj, port: int, retries: urllib3.Retry | bool = False
+    client: Client,
+    pod: Obj,
+    port: int,
+    retries: urllib3.Retry | bool = False,
+    trusting: bytes = b"",
 ) -> Iterator[urllib3.PoolManager]:
-    """One connection at a time, to that port of the pod, whichever host a URL names."""
+    """One connection at a time, to that port of the pod, whichever host a URL names.
+
+    With `trusting`, a certificate in PEM, it speaks TLS to the holder of that and to no other.
+    """
     ref = Ref.of(pod)
     path = f"/api/v1/namespaces/{ref.namespace}/pods/{ref.name}/portforward?ports={port}"
 
@@ -74,7 +83,7 @@ def pool(
             with _as_os_errors():
                 for _ in (_DATA, _ERROR):
                     channels.recv()  # Each channel first repeats the port.
-            return _Socket(channels)
+            return _with_tls(_Socket(channels), trusting) if trusting else _Socket(channels)
 
         def putheader(self, header: str, *values: Any) -> None:  # type: ignore[override]
             # In UTF-8, as S3's signatures count them. http.client would send Latin-1.
@@ -93,6 +102,14 @@ def pool(
         yield manager
 
 
+def _with_tls(plain: Any, certificate: bytes) -> SSLTransport:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(cadata=certificate.decode("ascii", "ignore"))
+    return SSLTransport(plain, context)
+
+
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
     try:
@@ -105,7 +122,11 @@ class _Socket:
     """As much of a socket as urllib3 and http.client use."""
 
     def __init__(self, channels: WebSocket) -> None:
-        self._channels = channels
+        self._channels, self._incoming = channels, _Incoming(channels)
+        self._io_refs = 0  # SSLTransport counts its readers here.
+
+    def recv(self, size: int) -> bytes:
+        return self._incoming.read(size) or b""
 
     def sendall(self, data: bytes) -> None:
         with _as_os_errors():
@@ -117,6 +138,9 @@ class _Socket:
 
     def settimeout(self, _seconds: float | None) -> None:
         """The transport's holds."""
+
+    def _decref_socketios(self) -> None:
+        """As for `close`."""
 
     def close(self) -> None:
         """http.client calls it before it has read a last answer, so the channels stay open."""

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from mlrack.settings.gpu import PinnedImage
-from mlrack.settings.types import DottedName, Integer, Model
+from mlrack.settings.types import DottedName, Integer, Model, Name
 
 
 class VerifySettings(Model):
@@ -12,6 +12,9 @@ class VerifySettings(Model):
 
     verify_runtime_class: DottedName | None = None
     """The `runtimeClassName` of its GPU pods and PyTorchJobs, where GPU pods need one."""
+
+    verify_team: Name | None = None
+    """The team in which it starts a notebook and runs a pipeline. The default is the first."""
 
     verify_shell_image: PinnedImage = "docker.io/library/busybox:1.37.0"
     """The image of its smallest pods. It needs `sh`, `cat` and `rm`."""

@@ -23,8 +23,11 @@ _KINDS = (
     ("trainer.kubeflow.org/", "TrainJob"),
     ("kubeflow.org/", "PyTorchJob"),
     ("kubeflow.org/", "TFJob"),
+    ("kubeflow.org/", "Notebook"),
     ("v1", "Pod"),
     ("v1", "PersistentVolumeClaim"),
+    ("rbac.authorization.k8s.io/v1", "RoleBinding"),
+    ("security.istio.io/", "AuthorizationPolicy"),
 )
 
 
@@ -94,9 +97,12 @@ class WorkloadRunner:
             for obj in filter(None, (needs, job)):
                 self._create(obj, dry_run=True)
             not_executed(f"the {job['kind']} passed a dry run; the nodes run no containers")
-        self._dirty = True
+        self.expect_leftovers()
         if reason := (capacity or FreeCapacity(self.client)).why_busy(job):
             busy(reason)
+
+    def expect_leftovers(self) -> None:
+        self._dirty = True
 
     def clear(self) -> None:
         """Remove every test workload, also of earlier runs, and wait until it holds nothing."""

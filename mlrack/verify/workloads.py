@@ -119,13 +119,13 @@ class Workloads:
         command = ["python", "-c", _script("train_tensorflow")]
         return self._tfjob("tfjob", {"PS": 1, "Worker": 2}, command)
 
-    def pipeline(self, job: Obj) -> Obj:
-        """A pipeline of one step, which submits the job and waits for it."""
+    def pipeline(self, job: Obj | None) -> Obj:
+        """A pipeline of one step, which submits the job, if any, and waits for it."""
         spec = self._site.render(
             "workloads/pipeline.yaml.j2",
             name=PREFIX,
             image=qualify(self._settings.verify_python_image, self._settings.image_registry),
-            script=_script("submit_job"),
+            script=f"print({PASSED!r})" if job is None else _script("submit_job"),
             job=json.dumps(job),
         )
         return spec[0]
@@ -184,7 +184,7 @@ def all_objects(site: Site) -> list[Obj]:
         objects += [workloads.pytorchjob(), workloads.distributed_tfjob()]
     if site.enabled("trainer_v2"):
         objects.append(workloads.trainjob())
-    if site.enabled("trainer_v1") and site.enabled("pipelines"):
+    if site.enabled("pipelines") and (site.enabled("trainer_v1") or site.enabled("kubeflow")):
         step = workloads.pipeline({})["deploymentSpec"]["executors"]["exec-submit"]["container"]
         objects.append({**workloads.probe(), "spec": {"containers": [step]}})
     return objects

@@ -56,7 +56,9 @@ def install(site: Site) -> None:
         for webhook in validator["webhooks"]:
             webhook.pop("failurePolicy", None)  # istiod turns it to Fail, which is the default.
     controllers, policies = split_custom_resources(placed(site, objects))
-    wrong: Obj = named("networking.istio.io/v1", "Gateway", "mlrack-probe", NAMESPACE) | {"spec": {}}
+    wrong: Obj = named("networking.istio.io/v1", "Gateway", "mlrack-probe", NAMESPACE) | {
+        "spec": {}
+    }
     wrong["metadata"]["labels"] = {"istio.io/rev": "default"}
     preflight.check(_cilium, site)
     kubernetes.apply("control plane", controllers)

@@ -70,11 +70,11 @@ def profiles(site: Site) -> list[Obj]:
 
 def contributors(site: Site) -> list[Obj]:
     teams = site.settings.teams
-    members = [
-        (team.name, binding_name(each), each.role, subject_of(each.email))
-        for team in teams
-        for each in team.contributors
-    ]
+    return contributor_objects(site, [(t.name, each) for t in teams for each in t.contributors])
+
+
+def contributor_objects(site: Site, of_teams: list[tuple[str, Contributor]]) -> list[Obj]:
+    members = [(team, binding_name(c), c.role, subject_of(c.email)) for team, c in of_teams]
     if not members:
         return []
     values = {"members": members, "identity": _identity(site), "istio": _ISTIO}

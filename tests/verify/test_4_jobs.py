@@ -135,7 +135,9 @@ def test_tfjob_with_a_parameter_server(runner):
 
 
 @pytest.mark.needs("pipelines", "trainer_v1")
-def test_pipeline_submits_a_job(runner, whole_gpus):
+def test_pipeline_submits_a_job(settings, runner, whole_gpus):
+    if settings.kubeflow_enabled:
+        pytest.skip("pipelines run as a team: see pipeline_runs_as_a_team")
     job = runner.workloads.pytorchjob("pipeline")
     runner.admit(job)
     submitted = SubmittedJob(runner, job, exists=False)

@@ -12,7 +12,8 @@ def _rules_in(*names: str) -> list[Rule]:
 
 RULES = [
     *_rules_in("hosts", "nodes", "gpu_hosts", "admission", "components", "gpu_nodes", "storage"),
-    *_rules_in("pipelines", "teams", "queues", "gpu_pods", "pods", "queueing", "training"),
+    *_rules_in("pipelines", "teams", "kubeflow", "queues"),
+    *_rules_in("gpu_pods", "pods", "queueing", "training"),
 ]
 FILE_RULES = _rules_in("files", "file_queues", "file_pods")
 _IN_SIGHT = """

@@ -124,6 +124,8 @@ def pipeline_runner_forbidden(cluster: ClusterSnapshot) -> Iterator[Finding]:
         answer = cluster.client.create({**review, "spec": spec}, dry_run=True)
         return bool(answer["status"]["allowed"])
 
+    if cluster.settings.kubeflow_enabled:
+        return  # A run then has its team's rights.
     kinds = filter(cluster.serves, ("PyTorchJob", "TrainJob"))
     pairs = list(product(cluster.settings.job_namespaces[:_NAMESPACES_ASKED], kinds))
     if refused := [pair for pair, yes in zip(pairs, each(allowed, pairs), strict=True) if not yes]:

@@ -1,0 +1,106 @@
+"""A visit to Kubeflow as a browser makes it, by a port-forward: it needs no exposure."""
+
+import json
+from http.cookies import SimpleCookie
+from typing import NamedTuple
+from urllib.parse import urlencode, urljoin, urlsplit
+
+import urllib3
+
+from mlrack.errors import MlrackError
+from mlrack.kube import forward
+from mlrack.kube.objects import Obj
+from mlrack.settings.kubeflow import VERIFIER
+from mlrack.site import Site
+from mlrack.tasks.common.credentials import decoded
+from mlrack.tasks.kubeflow import exposure, istio, sign_in
+
+_PORT = 8443
+_MOST_REDIRECTS = 10
+_SESSION = "oauth2_proxy_kubeflow"
+_REMEDY = f"See `kubectl -n {istio.NAMESPACE} logs deployment/{istio.GATEWAY}`."
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+    #: Where it sends the visitor on to, if anywhere.
+    location: str
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status} {self.body[:300].decode(errors='replace')}".strip()
+
+
+class Visitor:
+    def __init__(self, site: Site) -> None:
+        self._client = site.cluster
+        name = exposure.secret_name(site.settings)
+        # The one certificate that it trusts, so the password goes nowhere else.
+        self._trusted = decoded(self._client.get("v1", "Secret", name, istio.NAMESPACE), "tls.crt")
+        if not self._trusted:
+            raise MlrackError(f"Secret/{istio.NAMESPACE}/{name} holds no certificate.", "Deploy.")
+        # The pages ask that a header repeat this cookie, whatever its value.
+        self._cookies = {"XSRF-TOKEN": "mlrack"}
+
+    def sign_in(self, password: str | None = None) -> bool:
+        """As the account that `mlrack verify` has, by default with its right password."""
+        if password is None:
+            kept = self._client.get("v1", "Secret", sign_in.CREDENTIALS, sign_in.NAMESPACE)
+            password = decoded(kept, sign_in.VERIFIER_PASSWORD).decode()
+        started = self.request("GET", "/oauth2/start")
+        if "/dex/auth?" not in started.location:
+            raise MlrackError(f"The entrance does not lead to Dex: {started}", _REMEDY)
+        # With several providers, Dex would first ask which.
+        form = self._follow(started.location.replace("/dex/auth?", "/dex/auth/local?"))
+        filled = urlencode({"login": VERIFIER, "password": password}).encode()
+        sent = self.request("POST", form, filled, content="application/x-www-form-urlencoded")
+        if sent.location:
+            self._follow(sent.location)
+        return self._is_signed_in
+
+    def call(self, method: str, path: str, body: Obj | None = None) -> Obj:
+        """To an API that must agree."""
+        answer = self.request(method, path, None if body is None else json.dumps(body).encode())
+        if answer.status != 200:
+            raise MlrackError(f"The entrance did not take {method} {path}: {answer}", _REMEDY)
+        return dict(json.loads(answer.body or "{}"))
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        content: str = "application/json",
+        headers: dict[str, str] | None = None,
+    ) -> Answer:
+        cookies = "; ".join(f"{name}={value}" for name, value in self._cookies.items())
+        sent = {"Content-Type": content, "Cookie": cookies, **(headers or {})}
+        sent["X-XSRF-TOKEN"] = self._cookies.get("XSRF-TOKEN", "")
+        pod = forward.ready_pod(self._client, istio.GATEWAY, istio.NAMESPACE)
+        try:
+            with forward.pool(self._client, pod, _PORT, trusting=self._trusted) as http:
+                url = f"http://localhost:{_PORT}{path}"
+                answer = http.request(method, url, body, headers=sent, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise MlrackError(f"No answer from the entrance: {error.args[-1]}", _REMEDY) from None
+        for line in answer.headers.getlist("Set-Cookie"):
+            self._cookies |= {name: each.value for name, each in SimpleCookie(line).items()}
+        onward = answer.headers.get("Location")
+        # Its host, if it names one, is this entrance's public name.
+        location = (
+            onward and urlsplit(urljoin(path, onward))._replace(scheme="", netloc="").geturl()
+        )
+        return Answer(answer.status, answer.data, location or "")
+
+    @property
+    def _is_signed_in(self) -> bool:
+        return any(self._cookies.get(name) for name in (_SESSION, f"{_SESSION}_0"))
+
+    def _follow(self, path: str) -> str:
+        """Gives the page that it ends at."""
+        for _ in range(_MOST_REDIRECTS):
+            if not (onward := self.request("GET", path).location) or self._is_signed_in:
+                return path
+            path = onward
+        raise MlrackError("The sign-in redirects without end.", _REMEDY)

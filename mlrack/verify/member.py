@@ -1,0 +1,93 @@
+"""What a member of a team does in Kubeflow, and the clearing up after it."""
+
+import json
+import secrets
+from urllib.parse import urlencode
+
+from mlrack.kube.objects import Obj, Ref, dig, ensure
+from mlrack.kube.transport import ApiError
+from mlrack.settings.kubeflow import VERIFIER
+from mlrack.settings.members import Contributor
+from mlrack.site import Site
+from mlrack.tasks.teams.profiles import contributor_objects
+from mlrack.verify.entrance import Visitor
+from mlrack.verify.outcomes import busy, fail
+from mlrack.verify.workloads import LABEL, PREFIX
+
+_PIPELINES = "/pipeline/apis/v2beta1"
+_CPU, _MEMORY = "0.1", "0.25Gi"
+
+
+def notebooks_of(team: str) -> str:
+    return f"/jupyter/api/namespaces/{team}/notebooks"
+
+
+def experiments_of(team: str, **query: str) -> str:
+    return f"{_PIPELINES}/experiments?{urlencode({'namespace': team, **query})}"
+
+
+class Member:
+    def __init__(self, site: Site, visitor: Visitor, team: str) -> None:
+        self._site, self._client, self.visitor, self.team = site, site.cluster, visitor, team
+        #: Of its notebook, its experiment and its run.
+        self.name = f"{PREFIX}-{secrets.token_hex(3)}"
+
+    def join(self) -> None:
+        """Until the runner clears up, which goes by the label."""
+        for obj in contributor_objects(self._site, [(self.team, Contributor(email=VERIFIER))]):
+            ensure(obj, "metadata", "labels")[LABEL] = "true"
+            self._client.create(obj)
+
+    def try_pod(self, limits: Obj) -> Obj:
+        """A notebook's pod as the cluster would admit it. Skips where the team has no room."""
+        resources = {"requests": {"cpu": _CPU, "memory": _MEMORY}, "limits": limits}
+        image = self._site.settings.verify_shell_image
+        metadata = {
+            "name": self.name,
+            "namespace": self.team,
+            "labels": {"notebook-name": self.name},
+        }
+        spec = {"containers": [{"name": "notebook", "image": image, "resources": resources}]}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+        try:
+            return self._client.create(pod, dry_run=True)
+        except ApiError as error:
+            if "exceeded quota" in error.message:
+                busy(f"the team {self.team} has used up its quota")
+            fail(f"{Ref.of(pod)} was refused: {error.message}")
+
+    def start_notebook(self) -> None:
+        """By the form, with its usual image. It takes no GPU, which might be lent to a job."""
+        form = self.visitor.call("GET", "/jupyter/api/config")["config"]
+        chosen = {key: dig(form, key, "value") for key in ("image", "imagePullPolicy", "shm")}
+        chosen |= {"name": self.name, "namespace": self.team, "serverType": "jupyter"}
+        chosen |= {"cpu": _CPU, "cpuLimit": "1", "memory": _MEMORY, "memoryLimit": "1Gi"}
+        chosen |= {"gpus": {"num": "none"}, "affinityConfig": "none", "datavols": []}
+        groups = dig(form, "tolerationGroup", "options") or [{"groupKey": "none"}]
+        # A configuration is a label with the value "true".
+        chosen |= {"tolerationGroup": groups[0]["groupKey"], "configurations": [LABEL]}
+        self.visitor.call("POST", notebooks_of(self.team), chosen | {"environment": "{}"})
+
+    def start_run(self, spec: Obj) -> str:
+        """Returns the run's id."""
+        named = {"display_name": self.name}
+        made = self.visitor.call(
+            "POST", f"{_PIPELINES}/experiments", named | {"namespace": self.team}
+        )
+        run = {"experiment_id": made["experiment_id"], "pipeline_spec": spec, "runtime_config": {}}
+        return str(self.visitor.call("POST", f"{_PIPELINES}/runs", named | run)["run_id"])
+
+    def run(self, run_id: str) -> Obj:
+        return self.visitor.call("GET", f"{_PIPELINES}/runs/{run_id}")
+
+    def remove_runs(self) -> None:
+        """Ours, also those of a killed run."""
+        call = self.visitor.call
+        ours = {"key": "display_name", "operation": "IS_SUBSTRING", "stringValue": PREFIX}
+        listed = call("GET", experiments_of(self.team, filter=json.dumps({"predicates": [ours]})))
+        for experiment in listed.get("experiments", []):
+            if experiment["display_name"].startswith(f"{PREFIX}-"):
+                its = {"experiment_id": experiment["experiment_id"]}
+                for run in call("GET", f"{_PIPELINES}/runs?{urlencode(its)}").get("runs", []):
+                    call("DELETE", f"{_PIPELINES}/runs/{run['run_id']}")
+                call("DELETE", f"{_PIPELINES}/experiments/{its['experiment_id']}")
