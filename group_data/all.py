@@ -39,6 +39,11 @@ stack_release = "2026.08"
 # roster = "roster.csv"
 # roster_defaults = {"quota": {"gpu": 1}, "borrow_gpus": 2, "max_run_time": "12h"}
 
+# Sign-in, notebooks and multi-user Pipelines, as a preview: see docs/kubeflow.md.
+# kubeflow_enabled = True
+# kubeflow_expose = "NodePort"
+# logins = [{"email": "owner@example.com", "password_env": "OWNER_PASSWORD"}]
+
 # Prometheus, Grafana and alerts, and the data for `mlrack usage`: see docs/monitoring.md.
 # monitoring_enabled = True
 

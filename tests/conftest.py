@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.clusters import CHECKOUT, MIRROR, Sandboxes
 from tests.support.deploying import STANDINS, converge
+from tests.support.full_kubeflow import KUBEFLOW
 from tests.support.lab import LAB
 from tests.support.needs import require
 
@@ -120,6 +121,16 @@ def clone_lab(snapshot, upstream):
         return sandbox
 
     return clone
+
+
+@pytest.fixture(scope="session")
+def clone_kubeflow(clone_deployed, upstream):
+    return lambda factory: clone_deployed(factory, "kubeflow", **KUBEFLOW, mirror=upstream)
+
+
+@pytest.fixture
+def deployed_kubeflow(clone_kubeflow, new_sandbox):
+    return clone_kubeflow(new_sandbox)
 
 
 @pytest.fixture

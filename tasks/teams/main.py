@@ -24,7 +24,7 @@ from . import profiles
 from .binding import policies
 from .promises import GpuPromises, check_promises
 from .quotas import hard_limits, team_queues
-from .removal import TeamRules, removed_teams, revocations
+from .removal import TeamRules, deployed_teams, removed_teams, revocations
 from .roles import roles
 from .roster import roster_slips
 
@@ -126,10 +126,12 @@ def _open(site: Site) -> list[Gate]:
 
 
 def _taken_namespaces(site: Site) -> Iterator[Problem]:
+    # One that has lost its label, or that a Profile has made again, is still the team's.
+    known = deployed_teams(site)
     for index, team in enumerate(site.settings.teams):
         live = kubeflow.namespaces(site).get(team.name)
-        made_for = labels(live).get(COMPONENT)
-        if live and made_for not in ("teams", "shared_storage") and not site.settings.adopt:
+        is_theirs = team.name in known or labels(live).get(COMPONENT) in ("teams", "shared_storage")
+        if live and not is_theirs and not site.settings.adopt:
             yield Problem(
                 f"teams[{index}] ({team.name})",
                 "That namespace exists, and is not a team's. The team would get all that is in it.",

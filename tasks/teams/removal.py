@@ -27,10 +27,13 @@ class TeamRules(Rules):
         return Loss("roster" if origin == WHOLE_TEAM else "teams", f"the team {ref.namespace}")
 
 
-def removed_teams(site: Site) -> list[str]:
+def deployed_teams(site: Site) -> set[str]:
     refs = site.record.components.get("teams", Entry()).objects
-    names = {ref.name for ref in refs if ref.kind in ("Namespace", "Profile")}
-    return sorted(names - {team.name for team in site.settings.teams})
+    return {ref.name for ref in refs if ref.kind in ("Namespace", "Profile")}
+
+
+def removed_teams(site: Site) -> list[str]:
+    return sorted(deployed_teams(site) - {team.name for team in site.settings.teams})
 
 
 def revocations(site: Site) -> Iterator[Edit]:

@@ -13,9 +13,12 @@ from tests.support.deploying import converge, kubectl, mlrack, plan
 
 KINDS = {
     "v1": ["ConfigMap", "Secret", "Service", "ServiceAccount"],
-    "apps/v1": ["DaemonSet", "Deployment"],
+    "apps/v1": ["DaemonSet", "Deployment", "StatefulSet"],
     "rbac.authorization.k8s.io/v1": ["ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"],
-    "admissionregistration.k8s.io/v1": sorted(WEBHOOK_CONFIGURATIONS),
+    "admissionregistration.k8s.io/v1": [
+        *sorted(WEBHOOK_CONFIGURATIONS),
+        "ValidatingAdmissionPolicyBinding",
+    ],
     "apiextensions.k8s.io/v1": ["CustomResourceDefinition"],
     "apiregistration.k8s.io/v1": ["APIService"],
     "networking.k8s.io/v1": ["NetworkPolicy"],
@@ -25,6 +28,11 @@ KINDS = {
     "kueue.x-k8s.io/v1beta2": ["ClusterQueue", "LocalQueue", "ResourceFlavor"],
     "scheduling.volcano.sh/v1beta1": ["Queue"],
     "trainer.kubeflow.org/v1alpha1": ["ClusterTrainingRuntime"],
+    "cert-manager.io/v1": ["Certificate", "ClusterIssuer", "Issuer"],
+    "kubeflow.org/v1": ["Profile"],
+    "kubeflow.org/v1alpha1": ["PodDefault"],
+    "networking.istio.io/v1": ["DestinationRule", "Gateway", "Sidecar", "VirtualService"],
+    "security.istio.io/v1": ["AuthorizationPolicy", "RequestAuthentication"],
 }
 CONTAINER = "/spec/template/spec/containers/0"
 MARK = "drifted"
@@ -62,7 +70,7 @@ def edits(obj):
         found += [put(f"/data/{min(obj['data'])}", MARK), put(f"/data/{MARK}", "yes")]
     if kind in ("Role", "ClusterRole") and obj.get("rules") and "aggregationRule" not in obj:
         found += [put("/rules/0/verbs/-", MARK), [{"op": "remove", "path": "/rules/0"}]]
-    if kind.endswith("Binding"):
+    if kind.endswith("RoleBinding"):
         found.append(put("/subjects/-", {"kind": "User", "name": MARK}))
     if kind == "Service" and obj["spec"].get("selector"):
         found.append(put(f"/spec/selector/{MARK}", "yes"))
@@ -74,6 +82,12 @@ def edits(obj):
         found.append(put("/spec/cohortName", MARK))
     if kind == "Queue":
         found.append(put("/spec/weight", 7))
+    if kind == "AuthorizationPolicy":
+        found.append(put("/spec/rules", [{}, {}]))
+    if kind == "Gateway":
+        found.append(put("/spec/servers/0/port/protocol", "TCP"))
+    if kind == "Profile":
+        found = [None, put("/spec/owner/name", MARK)]  # A label that is added to one stays.
     if kind == "ClusterPolicy":
         found.append(put("/spec/devicePlugin/enabled", False))
     return found
@@ -88,9 +102,15 @@ def declared(obj):
     return labels(obj), "" if obj["kind"] == "Secret" else text
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))])
-def test_100_random_drifts_are_found_and_one_run_repairs_them(deployed_upstream, seed):
-    sandbox, chance = deployed_upstream, random.Random(seed)
+SLOW = [("upstream", 2), ("upstream", 3), ("upstream", 4), ("kubeflow", 1), ("kubeflow", 2)]
+
+
+@pytest.mark.parametrize(
+    ("site", "seed"),
+    [("upstream", 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in SLOW)],
+)
+def test_100_random_drifts_are_found_and_one_run_repairs_them(request, site, seed):
+    sandbox, chance = request.getfixturevalue(f"deployed_{site}"), random.Random(seed)
     client = sandbox.client()
     assert plan(sandbox) == []
     before = ours(client)
@@ -108,9 +128,10 @@ def test_100_random_drifts_are_found_and_one_run_repairs_them(deployed_upstream,
     chosen = sorted(
         chosen[:100], key=lambda ref: "." not in ref.group or ref.group.endswith(".k8s.io")
     )
-    assert {labels(before[ref])[COMPONENT] for ref in chosen} == {
-        labels(obj)[COMPONENT] for obj in before.values()
-    }
+    # And so does each component, however few its objects.
+    spared = {labels(before[ref])[COMPONENT]: ref for refs in by_kind.values() for ref in refs}
+    drawn = {labels(before[ref])[COMPONENT] for ref in chosen}
+    chosen[:0] = [ref for component, ref in spared.items() if component not in drawn]
     for ref in chosen:
         edit = chance.choice(edits(before[ref]))
         if edit is None:

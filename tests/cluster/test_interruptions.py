@@ -1,5 +1,6 @@
 """Runs that are cut short and then completed, and what stops an upgrade before it begins."""
 
+import random
 import re
 
 import pytest
@@ -17,6 +18,7 @@ from tests.support.deploying import (
     plan,
     start,
 )
+from tests.support.full_kubeflow import KUBEFLOW, STANDALONE
 from tests.support.releases import NEW, OLD, versioned_standins
 from tests.support.states import (
     assert_same_state,
@@ -32,6 +34,12 @@ UNINSTALL = (BIN / "mlrack", "uninstall", "inventory", "-y")
 #: Each run: what is installed before it, and its command.
 RUNS = {"install": (None, DEPLOY), "upgrade": (OLD, DEPLOY), "uninstall": (NEW, UNINSTALL)}
 POINTS = 20
+#: Likewise with the full Kubeflow, and with the settings of the command.
+KUBEFLOW_RUNS = {
+    "install": (None, DEPLOY, {}),
+    "move": (STANDALONE, DEPLOY, {"move_pipelines": "without-backup"}),
+    "uninstall": (KUBEFLOW, UNINSTALL, {}),
+}
 
 each_run = pytest.mark.parametrize(
     "name",
@@ -109,6 +117,29 @@ def test_a_run_that_is_killed_anywhere_ends_the_same(at, undisturbed, new_sandbo
     complete(sandbox, command)
     drop_lock_of(sandbox, killed)
     assert_same_state(sandbox, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KUBEFLOW_RUNS)
+def test_a_run_of_kubeflow_that_is_killed_all_along_ends_the_same(
+    snapshot, new_sandbox, upstream, name
+):
+    before, command, told = KUBEFLOW_RUNS[name]
+
+    def prepare(made):
+        return before and converge(made, **before, mirror=upstream)
+
+    calm, sandbox = (new_sandbox(snapshot=snapshot(f"kubeflow-{name}", prepare)) for _ in range(2))
+    calm.data = sandbox.data = {**KUBEFLOW, **told, "mirror": upstream}
+    complete(calm, command)
+    eventually(lambda: wreckage(calm) == [])
+    writes, chance = len(work(calm)), random.Random(name)
+
+    for _ in range(7):
+        kill_after(sandbox, command, chance.randint(writes // 16, writes // 8))
+    complete(sandbox, command)
+
+    assert_same_state(sandbox, state(calm))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from mlrack.kube.objects import annotations, labels, named
 from mlrack.kube.transport import ApiError
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import STANDINS, converge, deploy, mlrack
-from tests.support.kubeflow import RBAC, install_kubeflow, profile_controller
+from tests.support.kubeflow import RBAC, install_kubeflow
 from tests.support.users import await_quota, can_list, can_train, claim, pod, team
 
 ITS_LABELS = {"istio-injection": "enabled", "pod-security.kubernetes.io/enforce": "privileged"}
@@ -32,9 +32,8 @@ def lab(module_sandbox):
     module_sandbox.data = {**STANDINS, **{f"{name}_enabled": False for name in off}}
     module_sandbox.data["teams"] = [VISION]
     install_kubeflow(module_sandbox, ITS_LABELS)
-    with profile_controller(module_sandbox):
-        converge(module_sandbox)
-        yield module_sandbox
+    converge(module_sandbox)
+    return module_sandbox
 
 
 @pytest.fixture

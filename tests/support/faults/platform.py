@@ -352,3 +352,9 @@ def framework_removed(stage):
 @fault("volcano-queue-closed", "vcctl queue operate")
 def closed(stage):
     stage.change(stage.get("Queue", "default"), status={"state": "Closed"})
+
+
+@fault("sidecar-missing", "believes whoever claims")
+def a_page_that_started_without_the_injector(stage):
+    pod = pod_of(stage, "ml-pipeline-ui", "kubeflow")
+    stage.change(pod, {"metadata": {"annotations": {"mlrack/mesh": "1"}}})
