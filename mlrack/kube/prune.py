@@ -21,7 +21,10 @@ from mlrack.paths import cache_dir, write_atomic
 DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
 # What Kubernetes and controllers put into any namespace by themselves.
 _LITTER_KINDS = frozenset({"EndpointSlice", "Endpoints", "Event", "Lease"})
-_LITTER = {"ServiceAccount": ["default"], "ConfigMap": ["kube-root-ca.crt", "istio-ca-root-cert"]}
+_LITTER = {
+    "ServiceAccount": ["default"],
+    "ConfigMap": ["kube-root-ca.crt", "istio-ca-root-cert", "istio-ca-crl"],
+}
 _SYSTEM_NAMESPACES = frozenset({"default", "kube-node-lease", "kube-public", "kube-system"})
 
 

@@ -28,3 +28,13 @@ def format_quantity(amount: Decimal, *, binary: bool = False) -> str:
         if binary and whole and whole % (1 << bits) == 0:
             return f"{whole >> bits}{suffix}"
     return str(whole)
+
+
+def as_go_writes(text: str) -> str:
+    """A controller that saves an object writes `1000` back as `1k`, and that is no drift."""
+    amount = parse_quantity(text)
+    plain = format_quantity(amount, binary=text.endswith("i"))
+    if not amount or not plain.isdecimal():
+        return plain
+    exact = (unit for unit in "EPTGMk" if amount % 10 ** _DECIMAL[unit] == 0)
+    return next((f"{int(amount) // 10 ** _DECIMAL[unit]}{unit}" for unit in exact), plain)

@@ -17,7 +17,7 @@ from mlrack.errors import MlrackError
 from mlrack.kube.credentials import Credentials
 from mlrack.kube.login import Proof, basic
 from mlrack.kube.masking import mask_message
-from mlrack.kube.objects import Obj
+from mlrack.kube.objects import Obj, dig
 from mlrack.kube.proxies import PORTS, Proxy, proxy_for
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class ApiError(MlrackError):
         answer: Obj = parsed if isinstance(parsed, dict) else {}
         self.status = status
         self.reason: str = answer.get("reason", "")
-        self.causes: list[Obj] = (answer.get("details") or {}).get("causes") or []
+        self.causes: list[Obj] = dig(answer, "details", "causes", default=[])
         said = answer.get("message") or body[:200].decode(errors="replace")
         self.message = mask_message(str(said), sent)
         if self.reason == "Unauthorized":

@@ -280,6 +280,7 @@ def test_a_standalone_site_moves_in_and_out_only_when_told_and_loses_nothing(new
 
     assert plan(sandbox) == [] and kept() == before and IN_MESH not in mysql()
     eventually(lambda: len(client.list("v1", "ResourceQuota", "vision")) == 1)
+    assert not client.get("v1", "Namespace", "oauth2-proxy")
     assert can_train(client, "vision@example.com", "vision") and wreckage(sandbox) == []
 
 

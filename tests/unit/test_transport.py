@@ -79,3 +79,8 @@ def test_a_bad_kubeconfig_is_explained_and_not_quoted(text, message):
     with pytest.raises(MlrackError, match=message) as raised:
         parse_kubeconfig(text, "admin.conf")
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_refusal_of_pipelines_api_is_read_though_its_details_are_a_list():
+    error = ApiError(403, b'{"code": 7, "message": "not yours", "details": [{"code": 7}]}')
+    assert (error.message, error.causes) == ("not yours", [])

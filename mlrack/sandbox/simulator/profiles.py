@@ -35,6 +35,8 @@ def _attend(world: World, profile: Obj, seen: Obj) -> None:
         rest = [name for name in finalizers if name != _FINALIZER]
         wanted = rest if is_deleted(profile) else [*rest, _FINALIZER]
         world.patch(profile, {"metadata": {"finalizers": wanted}}, _MANAGER)
+    elif dig(profile, "spec", "resourceQuotaSpec", "hard") == {}:  # Go leaves out an empty map.
+        world.patch(profile, {"spec": {"resourceQuotaSpec": {"hard": None}}}, _MANAGER)
     elif not is_deleted(profile) and (not binding or seen.get(_uid(profile)) != mark):
         seen[_uid(profile)] = mark if _reconcile(world, profile) else None
 

@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from trustme import CA
 
 from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
-from mlrack.kube.objects import Obj, dig, labels, name_of, namespace_of
+from mlrack.kube.objects import Obj, dig, is_deleted, labels, name_of, named, namespace_of
 from mlrack.sandbox.certificates import Pair, issue, own_pair
 from mlrack.sandbox.simulator.watches import CRD
 from mlrack.sandbox.simulator.world import World, deployment_of
@@ -172,12 +173,13 @@ def _register_volcano(world: World, pod: Obj) -> None:
 
 
 def _register_istio(world: World, pod: Obj) -> None:
-    """It also hands its authority to the gateway, and makes its validator fail closed."""
+    """It also hands its authority to each namespace, and makes its validator fail closed."""
     if not (bundle := _loaded(world, pod).get("ca.crt")):
         return
-    metadata = {"name": "istio-ca-root-cert", "namespace": namespace_of(pod)}
-    if not world.get("ConfigMap", *metadata.values()):
-        world.create({"kind": "ConfigMap", "metadata": metadata}, "pilot-discovery")
+    homes = {namespace_of(pod), *(name_of(o) for o in world.all("Namespace") if not is_deleted(o))}
+    for name, home in product(("istio-ca-root-cert", "istio-ca-crl"), sorted(homes)):
+        if not world.get("ConfigMap", name, home):
+            world.create(named("v1", "ConfigMap", name, home), "pilot-discovery")
     for configuration in _configurations(world, WEBHOOKS["istiod"], pod):
         validates = configuration["kind"].startswith("Validating")
         closed = {"failurePolicy": "Fail"} if validates else {}
