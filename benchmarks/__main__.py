@@ -1,4 +1,4 @@
-"""python -m benchmarks [--runs N] [rerun] [install] [scale] [backup]"""
+"""python -m benchmarks [--runs N] [rerun] [install] [removal] [teams] [scale] [backup]"""
 
 import os
 import platform
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import backup, install, rerun, scale
+from benchmarks import backup, install, removal, rerun, scale, teams
 from benchmarks.results import HEADER
 from mlrack.errors import MlrackError
 from mlrack.sources.tools import KUBERNETES_VERSION
@@ -15,6 +15,8 @@ from mlrack.sources.tools import KUBERNETES_VERSION
 _PARTS = {
     "rerun": rerun.measure,
     "install": install.measure,
+    "removal": removal.measure,
+    "teams": teams.measure,
     "scale": scale.measure,
     "backup": backup.measure,
 }

@@ -29,34 +29,36 @@ _GPU_POD = {
 
 
 def measure(runs: int) -> Iterator[Row]:
-    ours, by_hand = [], []
+    ours, by_hand, chain = [], [], []
     for _ in range(runs):
         with rig(pod_start=POD_START) as bench:
             components = bench.final_objects()  # Both sides start with their sources rendered.
             ours.append(bench.deploy(changes=True).seconds)
         with rig(pod_start=POD_START) as bench:
-            by_hand.append(_one_after_another(bench, components))
+            alone = [_install(bench, *each) for each in components.items()]
+        by_hand.append(sum(alone))
+        chain.append(max(alone))
     yield timing(f"First install by hand, pods taking {POD_START} s", by_hand)
+    yield timing("Its longest chain of waits", chain)
     yield timing("mlrack, the same", ours)
+    yield ratio("the longest chain", ours, chain, 1.25)
     yield ratio("by hand", ours, by_hand, 0.5)
 
 
-def _one_after_another(bench: Rig, components: dict[str, list[Obj]]) -> float:
+def _install(bench: Rig, name: str, objects: list[Obj]) -> float:
     """Only kubectl's own time counts, and that of the tries which it takes."""
-    seconds = 0.0
-    for name, objects in components.items():
-        for secret in select(objects, "Secret"):  # `render` masks their values.
-            secret["data"] = dict.fromkeys(secret.get("data", ()), "c2VjcmV0")
-        custom = [obj for obj in objects if is_custom(Ref.of(obj))]
-        seconds += _apply(bench, name, [obj for obj in objects if obj not in custom])
-        if deployments := select(objects, "Deployment"):
-            seconds += _wait(bench, deployments, "condition=Available")
-        if custom:
-            seconds += _apply(bench, name, custom)
-        if policy := select(custom, "ClusterPolicy"):
-            seconds += _wait(bench, policy, "jsonpath={.status.state}=ready")
-            seconds += _apply(bench, "gpu-check", [_GPU_POD])
-            seconds += _wait(bench, [_GPU_POD], "jsonpath={.status.phase}=Succeeded")
+    for secret in select(objects, "Secret"):  # `render` masks their values.
+        secret["data"] = dict.fromkeys(secret.get("data", ()), "c2VjcmV0")
+    custom = [obj for obj in objects if is_custom(Ref.of(obj))]
+    seconds = _apply(bench, name, [obj for obj in objects if obj not in custom])
+    if deployments := select(objects, "Deployment"):
+        seconds += _wait(bench, deployments, "condition=Available")
+    if custom:
+        seconds += _apply(bench, name, custom)
+    if policy := select(custom, "ClusterPolicy"):
+        seconds += _wait(bench, policy, "jsonpath={.status.state}=ready")
+        seconds += _apply(bench, "gpu-check", [_GPU_POD])
+        seconds += _wait(bench, [_GPU_POD], "jsonpath={.status.phase}=Succeeded")
     return seconds
 
 

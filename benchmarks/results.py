@@ -1,8 +1,10 @@
 """The rows of the benchmark's table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
+
+from benchmarks.process import Measurement
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,10 @@ def ratio(against: str, ours: Iterable[float], theirs: Iterable[float], most: fl
 def amount(what: str, values: Iterable[float], limit: float) -> Row:
     value = median(values)
     return Row(f"&emsp;{what}", f"{value:.0f}", f"under {limit:g}", value < limit)
+
+
+def growth(few: Sequence[Measurement], many: Sequence[Measurement], most: float) -> Iterator[Row]:
+    for what, field in (("time", "seconds"), ("peak memory, MB", "megabytes")):
+        small, large = (median(getattr(each, field) for each in side) for side in (few, many))
+        figure = f"{small:.3g} to {large:.3g}: {large / small:.2f} times"
+        yield Row(f"&emsp;{what}", figure, f"at most {most:g} times", large / small <= most)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,12 +21,17 @@ from mlrack.sources.tools import program
 from mlrack.yamlfile import dump_documents
 
 _BIN = Path(sys.executable).parent
+_WRITE = re.compile(r'"verb":"(create|update|patch|delete)')
+_NO_WRITE = re.compile(r"dryRun=|accessreviews")
+_TRIVIAL = "from pyinfra.operations import server\nserver.shell(commands=['true'])\n"
 
 
 @dataclass(frozen=True)
 class Sample(Measurement):
     #: Those that mlrack made, by the API server's audit log.
     requests: int
+    #: Those of them that stored something.
+    writes: int
 
 
 class Rig:
@@ -47,8 +53,19 @@ class Rig:
         with self.sandbox.audit_log.open() as audit:
             audit.seek(0, os.SEEK_END)
             measured = measure_process(command, self._environment)
-            requests = sum('"userAgent":"mlrack/' in line for line in audit)
-        return Sample(**vars(measured), requests=requests)
+            ours = [line for line in audit if '"userAgent":"mlrack/' in line]
+        writes = sum(bool(_WRITE.search(line)) and not _NO_WRITE.search(line) for line in ours)
+        return Sample(**vars(measured), requests=len(ours), writes=writes)
+
+    def mlrack(self, command: str, *args: str, package: str = "") -> Sample:
+        """`package` is a checkout of another version, which then runs with its own deploy.py."""
+        other = ("env", f"--chdir={package}", f"PYTHONPATH={package}") if package else ()
+        return self.run(*other, _BIN / "mlrack", command, "inventory/sandbox.py", *args)
+
+    def trivial(self) -> Sample:
+        """The limit of any deploy: pyinfra starts, and runs one command on each host."""
+        (file := self.home / "trivial.py").write_text(_TRIVIAL)
+        return self.run(_BIN / "pyinfra", "-y", "--json", "inventory/sandbox.py", file)
 
     def kubectl(self, *args: str | Path) -> Sample:
         return self.run(program("kubectl"), *args)
@@ -64,9 +81,9 @@ class Rig:
             raise MlrackError(f"The run is not what was to be measured: it changed {changed}.")
         return sample
 
-    def final_objects(self) -> dict[str, list[Obj]]:
+    def final_objects(self, *args: str) -> dict[str, list[Obj]]:
         """By component, in the order of the deploy."""
-        text = self.run(_BIN / "mlrack", "render", "inventory/sandbox.py").stdout
+        text = self.mlrack("render", *args).stdout
         grouped: dict[str, list[Obj]] = {}
         for obj in parse_objects(text.encode(), "mlrack render"):
             grouped.setdefault(labels(obj)[COMPONENT], []).append(obj)

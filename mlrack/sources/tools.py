@@ -14,6 +14,7 @@ KUBERNETES_VERSION = "1.34.3"
 # One folder a package, so that rendering a chart does not download an API server.
 _PACKAGES = {
     "helm": ("kubernetes-helm", "4.2.0"),
+    "helmfile": ("helmfile", "1.5.2"),
     "kustomize": ("kustomize", "5.8.1"),
     "etcd": ("etcd", "3.4.16"),
     "kubectl": ("kubernetes-client", KUBERNETES_VERSION),
