@@ -115,10 +115,14 @@ def _data(client: Client, live: Mapping[Ref, Obj]) -> dict[Ref, str]:
     going = {ref: obj["metadata"]["uid"] for ref, obj in live.items() if ref not in kept}
     for ref, obj in live.items():
         if ref not in kept and ref.kind in ("Namespace", "CustomResourceDefinition"):
-            inside = next((k for k in kept if k.namespace == ref.name), None)
+            inside = next((k for k in kept if _home(k) == ref.name), None)
             if reason := f"it holds {inside}" if inside else _occupant(client, obj, going):
                 kept[ref] = reason
     return kept
+
+
+def _home(ref: Ref) -> str:
+    return ref.name if ref.kind == "Profile" else ref.namespace
 
 
 def _occupant(client: Client, container: Obj, going: Mapping[Ref, str]) -> str | None:

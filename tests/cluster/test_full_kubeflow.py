@@ -191,6 +191,7 @@ def test_taking_it_down_keeps_every_profiles_claims_and_all_keys(own_lab, comman
     writes = len(mlrack_writes(own_lab))
 
     succeed(own_lab, command, "inventory", "-y")
+    assert client.get("v1", "Namespace", "speech"), "a team without a claim has lost its namespace"
     converge(own_lab)
 
     deleted = [write for write in mlrack_writes(own_lab)[writes:] if write.startswith("delete")]
