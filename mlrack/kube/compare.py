@@ -18,7 +18,7 @@ from mlrack.kube.masking import LAST_APPLIED, masked_differences
 from mlrack.kube.names import CREATE_ONLY, KEEP, PRODUCES
 from mlrack.kube.objects import Obj, Ref, annotations, is_deleted, is_true, labels
 from mlrack.kube.paths import Path, assign, differences, format_path, lookup
-from mlrack.kube.quantity import parse_quantity
+from mlrack.kube.quantity import is_same_quantity, parse_quantity
 from mlrack.kube.transport import ApiError
 
 # Kinds that lose nothing by being deleted and made again.
@@ -39,6 +39,10 @@ _STATELESS = frozenset(
     }
 )
 _IMMUTABLE = re.compile(r"immutable|cannot change roleRef|may not (be )?change|are forbidden")
+# Keys at or above quantities. A controller that saves its object writes `8000M` back as `8G`.
+_AMOUNTS = frozenset(
+    {"borrowingLimit", "capability", "hard", "lendingLimit", "limits", "nominalQuota", "requests"}
+)
 _CLAIM_SIZE = ("spec", "resources", "requests", "storage")
 
 
@@ -277,7 +281,12 @@ def _comparable(obj: Obj) -> Obj:
 
 
 def _fields(live: Obj, after: Obj) -> tuple[FieldChange, ...]:
-    if not (found := list(masked_differences(_comparable(live), _comparable(after)))):
+    found = [
+        (path, old, new)
+        for path, old, new in masked_differences(_comparable(live), _comparable(after))
+        if not (_AMOUNTS.intersection(path[-2:]) and is_same_quantity(old, new))
+    ]
+    if not found:
         return ()
     writer = ownership.writers(live)
     return tuple(

@@ -30,11 +30,8 @@ def format_quantity(amount: Decimal, *, binary: bool = False) -> str:
     return str(whole)
 
 
-def as_go_writes(text: str) -> str:
-    """A controller that saves an object writes `1000` back as `1k`, and that is no drift."""
-    amount = parse_quantity(text)
-    plain = format_quantity(amount, binary=text.endswith("i"))
-    if not amount or not plain.isdecimal():
-        return plain
-    exact = (unit for unit in "EPTGMk" if amount % 10 ** _DECIMAL[unit] == 0)
-    return next((f"{int(amount) // 10 ** _DECIMAL[unit]}{unit}" for unit in exact), plain)
+def is_same_quantity(one: object, other: object) -> bool:
+    try:
+        return parse_quantity(str(one)) == parse_quantity(str(other))
+    except ValueError:
+        return False

@@ -21,7 +21,7 @@ from mlrack.kube.objects import (
 )
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.pods import restarter
-from mlrack.kube.quantity import as_go_writes, parse_quantity
+from mlrack.kube.quantity import parse_quantity
 from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Gate, Pending
 from mlrack.settings.members import Contributor, subject_of
@@ -64,11 +64,7 @@ def live_profiles(site: Site) -> dict[str, Obj]:
 
 
 def profiles(site: Site) -> list[Obj]:
-    """As the controller writes them back, which it does at every look."""
-    teams = [
-        (team, owner_of(team), {name: as_go_writes(n) for name, n in hard_limits(team).items()})
-        for team in site.settings.teams
-    ]
+    teams = [(team, owner_of(team), hard_limits(team)) for team in site.settings.teams]
     return site.render("teams/profiles.yaml.j2", teams=teams)
 
 

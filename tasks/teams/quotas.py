@@ -62,7 +62,7 @@ def _cpu_and_memory(team: Team) -> dict[str, str]:
 
 
 def _canonical(amount: str) -> str:
-    """Controllers write `0.5` back as `500m`, which in a custom resource would look like drift."""
+    """As `kubectl` will show it."""
     if "." not in amount and not amount.endswith(("m", "i")):
         return amount
     return format_quantity(parse_quantity(amount), binary=amount.endswith("i"))

@@ -46,6 +46,11 @@ def own_lab(deployed_kubeflow):
 
 
 def test_the_next_run_writes_nothing_and_ends_with_the_address_and_no_secret(lab):
+    # As the real controllers write an amount back in their own spelling.
+    respelled = {"resourceQuotaSpec": {"hard": {"requests.nvidia.com/gpu": "1000m"}}}
+    lab.client().patch(
+        named("kubeflow.org/v1", "Profile", "vision"), {"spec": respelled}, manager="manager"
+    )
     writes, done = mlrack_writes(lab), converge(lab)
 
     assert done.changed == [] and mlrack_writes(lab) == writes

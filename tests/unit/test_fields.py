@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from mlrack.kube.paths import Named, differences, format_path, lookup, parse_path
-from mlrack.kube.quantity import as_go_writes, format_quantity, parse_quantity
+from mlrack.kube.quantity import format_quantity, parse_quantity
 
 
 @pytest.mark.parametrize(
@@ -57,18 +57,3 @@ def test_quantities(text, amount):
 def test_what_is_no_quantity(text):
     with pytest.raises(ValueError, match="not a quantity"):
         parse_quantity(text)
-
-
-@pytest.mark.parametrize(
-    ("given", "written"),
-    [
-        ("1000", "1k"),
-        ("1.5G", "1500M"),
-        ("2048Mi", "2Gi"),
-        ("0.5", "500m"),
-        ("1e6", "1M"),
-        ("0", "0"),
-    ],
-)
-def test_a_quantity_as_a_controller_writes_it_back(given, written):
-    assert as_go_writes(given) == as_go_writes(written) == written
