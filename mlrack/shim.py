@@ -2,12 +2,13 @@
 
 import atexit
 import gc
-import inspect
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
-from traceback import walk_tb
-from typing import TYPE_CHECKING, Any
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlrack.errors import MlrackError
 
@@ -111,6 +112,7 @@ def prepare_pyinfra() -> None:
             raise CliError(str(error)) from None
 
     pyinfra_cli.cli.make_inventory = for_pyinfra
+    tune_pyinfra()
     tune_interpreter()
 
 
@@ -122,10 +124,25 @@ def tune_interpreter() -> None:
     atexit.register(gc.freeze)
 
 
-def know_callers() -> None:
-    """pyinfra inspects the stack for each operation and host. For a file that is no module, such
-    as deploy.py, `inspect` would search all modules every time."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        name = frame.f_globals.get("__name__", "")
-        inspect.modulesbyfile.setdefault(frame.f_code.co_filename, name)
+@cache
+def tune_pyinfra() -> None:
+    """What it works out anew for each operation and host, though the answer never changes."""
+    from pyinfra.api import arguments, connectors, util
+
+    arguments.all_global_arguments = cache(arguments.all_global_arguments)
+    vars(connectors)["entry_points"] = cache(vars(connectors)["entry_points"])
+    # It wants only each frame's file and line, and `inspect` would look up the source as well.
+    vars(util).update(stack=_frames, getframeinfo=_Place.of)
+
+
+class _Place(NamedTuple):
+    filename: str
+    lineno: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "_Place":
+        return cls(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _frames() -> list[tuple[FrameType, int]]:
+    return list(walk_stack(sys._getframe(1)))

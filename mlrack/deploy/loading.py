@@ -26,7 +26,7 @@ from mlrack.preflight.checks import new_host_problems, site_problems
 from mlrack.preflight.cluster import table
 from mlrack.run import Run
 from mlrack.run.interrupts import leave, on_signals
-from mlrack.shim import know_callers
+from mlrack.shim import tune_pyinfra
 from mlrack.site import Machine, Site
 
 
@@ -87,7 +87,7 @@ def refuse(reason: str) -> NoReturn:
 
 
 def _open(state: State) -> Run:
-    know_callers()
+    tune_pyinfra()
     report_on_exit(state, partial(print_verdict, state))
     exit_on_signals()
     run = Run(state, catalog.settings_model(), catalog.components, returning=loading().returning)

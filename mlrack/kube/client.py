@@ -13,10 +13,11 @@ from mlrack.errors import MlrackError
 from mlrack.kube.credentials import Credentials, read_kubeconfig
 from mlrack.kube.discovery import Discovery, Resource
 from mlrack.kube.names import MANAGER
-from mlrack.kube.objects import Obj, Ref, dig
+from mlrack.kube.objects import Obj, Ref, dig, is_deleted
 from mlrack.kube.transport import USER_AGENT, ApiError, Dial, Transport
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_HEAD = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"}
 
 
 class NotServed(MlrackError):
@@ -124,19 +125,23 @@ class Client:
         headers = {"Content-Type": f"application/{style}-patch+json"}
         return self._json("PATCH", path, patch, query=query, headers=headers)
 
-    def delete(self, obj: Obj, **options: Any) -> None:
-        """Delete what `obj` names, and never a successor where it has a UID. Gone is fine."""
+    def delete(self, obj: Obj, **options: Any) -> bool:
+        """Delete what `obj` names, and never a successor where it has a UID. Gone is fine.
+
+        True where it lingers, as for a finalizer.
+        """
         self._about_to_write(obj)
         body = {"propagationPolicy": "Background", **options}
         if uid := obj["metadata"].get("uid"):
             body.setdefault("preconditions", {"uid": uid})
         try:
-            self._unless_gone("DELETE", self._path(obj), body)
+            return is_deleted(self._unless_gone("DELETE", self._path(obj), body, headers=_HEAD))
         except NotServed:
             pass
         except ApiError as error:
             if "UID in" not in error.message:
                 raise
+        return False
 
     def _about_to_write(self, obj: Obj, dry_run: bool = False) -> None:
         # Our record and locks change nothing else, and a plan must outlive their writes.

@@ -96,10 +96,7 @@ def compare(client: Client, desired: Obj, ignored: Sequence[Path] = ()) -> Objec
             if is_true(live, "Complete"):
                 return ObjectDiff(desired, live, "replace", note=fault)
         if live is None:
-            # A CRD's dry run costs as much as applying it, and is not what users get wrong.
-            if ref.kind != "CustomResourceDefinition":
-                _validate(client, desired)
-            return ObjectDiff(desired, None, "create")
+            return creation(client, desired)
         if is_deleted(live):
             return ObjectDiff(desired, live, "create", note="once the one being deleted is gone")
         if ref.kind == "Job" and is_true(live, "Failed"):
@@ -107,9 +104,23 @@ def compare(client: Client, desired: Obj, ignored: Sequence[Path] = ()) -> Objec
         diff = _compare_existing(client, desired, live, list(ignored))
         return replace(diff, warnings=(*diff.warnings, *_additions(live, diff)))
     except ApiError as error:
-        why = "not checked" if error.webhook_down else "refused"
-        note = f"{why}: {error.message}"
-        return ObjectDiff(desired, live, "change" if live else "create", note=note, error=error)
+        return _refused(desired, live, error)
+
+
+def creation(client: Client, desired: Obj, *, has_namespace: bool = True) -> ObjectDiff:
+    """For an object that does not exist."""
+    try:
+        # A CRD's dry run costs as much as applying it, and is not what users get wrong.
+        if desired["kind"] != "CustomResourceDefinition":
+            (_validate if has_namespace else _validate_elsewhere)(client, desired)
+    except ApiError as error:
+        return _refused(desired, None, error)
+    return ObjectDiff(desired, None, "create")
+
+
+def _refused(desired: Obj, live: Obj | None, error: ApiError) -> ObjectDiff:
+    note = f"{'not checked' if error.webhook_down else 'refused'}: {error.message}"
+    return ObjectDiff(desired, live, "change" if live else "create", note=note, error=error)
 
 
 def _validate(client: Client, desired: Obj) -> None:

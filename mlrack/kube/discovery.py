@@ -44,6 +44,12 @@ class Discovery:
         served = self._load().get((group, kind), [])
         return next((found for found in served if version in ("", found.version)), None)
 
+    def defined_by(self, crd: str) -> list[Resource]:
+        """The served versions of the CRD with that name."""
+        plural, _, group = crd.partition(".")
+        kinds = (found for key, found in self._load().items() if key[0] == group)
+        return next((found for found in kinds if found[0].plural == plural), [])
+
     def resources(self) -> list[Resource]:
         return [versions[0] for versions in self._load().values()]
 

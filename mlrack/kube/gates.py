@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mlrack.kube.certificates import product_fault
 from mlrack.kube.client import Client, NotServed
+from mlrack.kube.heads import read_heads
 from mlrack.kube.names import COMPONENT, PRODUCES
 from mlrack.kube.nodes import drain_state
 from mlrack.kube.objects import Obj, Ref, annotations, condition, dig, is_true, name_of
@@ -98,6 +99,9 @@ class Gone(Each):
 
     def missing(self) -> None:
         return None
+
+    def _read(self, client: Client) -> dict[Ref, Obj | None]:
+        return dict.fromkeys(self._uids) | read_heads(client, self._uids)
 
     def judge(self, client: Client, live: Obj) -> Pending | None:
         if self._uids[Ref.of(live)] not in (None, live["metadata"]["uid"]):

@@ -10,6 +10,7 @@ CREATE_ONLY = "mlrack/create-only"
 #: Annotation on a Job: the Secret that it makes. The Job runs only while that is missing.
 PRODUCES = "mlrack/produces"
 
+DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
 WORKLOADS = frozenset({"Deployment", "DaemonSet", "StatefulSet"})
 WEBHOOK_CONFIGURATIONS = {"MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"}
 INTERCEPTORS = WEBHOOK_CONFIGURATIONS | {"APIService"}

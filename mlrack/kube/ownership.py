@@ -41,6 +41,7 @@ def is_ours(live: Obj) -> bool:
     entries = _entries(live)
     # That controller's apply makes a role anew, and empty, if it was deleted a moment before.
     remade = [entry["manager"] for entry in entries] == ["clusterrole-aggregation-controller"]
+    remade |= live.get("kind") == "ClusterRole" and live.get("rules", True) is None and not entries
     return remade or COMPONENT in labels(live) or is_applied(live)
 
 

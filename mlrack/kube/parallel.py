@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-_WORKERS = 4
+from mlrack.kube.transport import CONNECTIONS
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -15,7 +15,7 @@ def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     todo = list(items)
     if len(todo) < 2:
         return [function(item) for item in todo]
-    pool = ThreadPoolExecutor(_WORKERS)
+    pool = ThreadPoolExecutor(CONNECTIONS)
     try:
         return list(pool.map(function, todo))
     finally:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from mlrack.kube import restarts
 from mlrack.kube.client import Client
-from mlrack.kube.compare import ObjectDiff, compare
+from mlrack.kube.compare import ObjectDiff, compare, creation
 from mlrack.kube.converged import ConvergedCache
+from mlrack.kube.heads import read_heads
 from mlrack.kube.names import COMPONENT, CREATE_ONLY, PRODUCES
 from mlrack.kube.objects import Obj, Ref, annotations, digest
 from mlrack.kube.parallel import each
@@ -26,6 +27,8 @@ class Planner:
         self._heads: dict[tuple[str, str], dict[Ref, Obj]] = {}
         self._diffs: dict[tuple[Ref, str], ObjectDiff] = {}
         self._crd_digests: dict[Ref, tuple[Obj, str]] = {}
+        #: What has passed a dry run of its creation, in whatever epoch.
+        self._creatable: set[tuple[Ref, str]] = set()
         self._epoch = client.epoch
 
     def plan(self, objects: Iterable[Obj]) -> list[ObjectDiff]:
@@ -60,12 +63,39 @@ class Planner:
                 self._diffs[key] = ObjectDiff(obj, head)
             elif key not in self._diffs:
                 unknown[key] = obj
-        for key, diff in zip(unknown, each(self.judge, unknown.values()), strict=True):
+        absent = self._absent(unknown.values())
+
+        def judge(key: tuple[Ref, str]) -> ObjectDiff:
+            ref, obj = key[0], unknown[key]
+            if ref not in absent:
+                return self.judge(obj)
+            if key in self._creatable:  # Its write will say if that no longer holds.
+                return ObjectDiff(obj, None, "create")
+            has_namespace = Ref("", "Namespace", "", ref.namespace) not in absent
+            return creation(self.client, obj, has_namespace=has_namespace)
+
+        for key, diff in zip(unknown, each(judge, unknown), strict=True):
+            if key[0] in absent and not diff.error:
+                self._creatable.add(key)
             if diff.live and not diff.action and not diff.warnings:
                 self._cache.add(diff.live, key[1])
                 diff = replace(diff, live=_head_of(diff.live))
             self._diffs[key] = diff
         return [self._diffs[key] for key in keys]
+
+    def _absent(self, objects: Iterable[Obj]) -> set[Ref]:
+        """Of these and their namespaces. Without our label, one may still be someone else's."""
+        refs = {
+            Ref.of(obj)
+            for obj in objects
+            if not (self._head(obj) or PRODUCES in annotations(obj))
+            and self.client.resource(obj["apiVersion"], obj["kind"])
+        }
+        refs |= {Ref("", "Namespace", "", ref.namespace) for ref in refs if ref.namespace}
+        try:
+            return refs - read_heads(self.client, refs).keys()
+        except ApiError:
+            return set()  # Each object is then read by itself, and the error named there.
 
     def _digest(self, obj: Obj) -> str:
         ref = Ref.of(obj)

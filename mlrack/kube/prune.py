@@ -1,30 +1,22 @@
 """Removes what is no longer wanted, and never data unless told to."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import compress, groupby
 
 from mlrack.kube.apply import wave
 from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.gates import Gone
-from mlrack.kube.names import INTERCEPTORS, KEEP
+from mlrack.kube.heads import read_heads
+from mlrack.kube.names import DATA, INTERCEPTORS, KEEP
 from mlrack.kube.normalise import is_custom
-from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of, owners
+from mlrack.kube.objects import Obj, Ref, annotations, dig
+from mlrack.kube.occupants import Occupants
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.parallel import each
-from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Waiter
-from mlrack.paths import cache_dir, write_atomic
 
-DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
-# What Kubernetes and controllers put into any namespace by themselves.
-_LITTER_KINDS = frozenset({"EndpointSlice", "Endpoints", "Event", "Lease"})
-_LITTER = {
-    "ServiceAccount": ["default"],
-    "ConfigMap": ["kube-root-ca.crt", "istio-ca-root-cert", "istio-ca-crl"],
-}
 _SYSTEM_NAMESPACES = frozenset({"default", "kube-node-lease", "kube-public", "kube-system"})
 
 
@@ -52,9 +44,8 @@ def plan_removal(
     `byproducts` are those among them that the components' controllers made, not we.
     """
     made = set(byproducts)
-    refs = list(dict.fromkeys(ref for component in components for ref in component))
-    found = zip(refs, each(client.read, refs), strict=True)
-    live = {ref: obj for ref, obj in found if obj and (is_ours(obj) or ref in made)}
+    found = read_heads(client, (ref for component in components for ref in component))
+    live = {ref: obj for ref, obj in found.items() if is_ours(obj) or ref in made}
     system = (Ref("", "Namespace", "", name) for name in sorted(_SYSTEM_NAMESPACES))
     kept = {ref: "it belongs to Kubernetes" for ref in system if ref in live}
     if not delete_data:
@@ -65,16 +56,16 @@ def plan_removal(
 
 
 def remove(client: Client, removal: Removal, waiter: Waiter) -> None:
-    namespaces = []
+    slow: list[Obj] = []
     for group in removal.groups:
         volumes = [volume for obj in group if (volume := _volume_to_reclaim(client, obj))]
-        each(client.delete, group)
-        # A namespace takes seconds to go, and nothing but the end depends on it.
-        if group[0]["kind"] == "Namespace":
-            namespaces += group
+        lingering = list(compress(group, each(client.delete, group)))
+        # These take seconds to go, and nothing but the end depends on it.
+        if group[0]["kind"] in ("Namespace", "CustomResourceDefinition"):
+            slow += lingering
         else:
-            waiter.wait([Gone(group), Gone(volumes)])
-    waiter.wait([Gone(namespaces)])
+            waiter.wait([Gone(lingering), Gone(volumes)])
+    waiter.wait([Gone(slow)])
     client.discovery.forget()
 
 
@@ -112,56 +103,14 @@ def _data(client: Client, live: Mapping[Ref, Obj]) -> dict[Ref, str]:
         for ref, obj in live.items()
         if ref.kind in DATA or annotations(obj).get(KEEP) == "true"
     }
-    going = {ref: obj["metadata"]["uid"] for ref, obj in live.items() if ref not in kept}
+    homes = {ref.name if ref.kind == "Profile" else ref.namespace: ref for ref in reversed(kept)}
+    occupants = Occupants(client, {ref: obj for ref, obj in live.items() if ref not in kept})
     for ref, obj in live.items():
         if ref not in kept and ref.kind in ("Namespace", "CustomResourceDefinition"):
-            inside = next((k for k in kept if _home(k) == ref.name), None)
-            if reason := f"it holds {inside}" if inside else _occupant(client, obj, going):
+            inside = homes.get(ref.name)
+            if reason := f"it holds {inside}" if inside else occupants.why_it_stays(obj):
                 kept[ref] = reason
     return kept
-
-
-def _home(ref: Ref) -> str:
-    return ref.name if ref.kind == "Profile" else ref.namespace
-
-
-def _occupant(client: Client, container: Obj, going: Mapping[Ref, str]) -> str | None:
-    """Something that would be lost with the namespace or the CRD."""
-    in_namespace = container["kind"] == "Namespace"
-    namespace = name_of(container) if in_namespace else None
-    if in_namespace:
-        kinds = [
-            (resource.api_version, resource.kind)
-            for resource in client.discovery.resources()
-            if resource.namespaced
-            and "delete" in resource.verbs
-            and resource.kind not in _LITTER_KINDS
-        ]
-    else:
-        spec = container["spec"]
-        stored = next(version["name"] for version in spec["versions"] if version["storage"])
-        kinds = [(f"{spec['group']}/{stored}", spec["names"]["kind"])]
-    uids = set(going.values())
-    # What kept it last time most likely still does, and then one list is enough.
-    hint = cache_dir() / "occupants" / container["metadata"]["uid"]
-    with suppress(OSError):
-        last = hint.read_bytes()
-        kinds.sort(key=lambda each: each[1].encode() != last)
-    for api, kind in kinds:
-        try:
-            found = client.list(api, kind, namespace, metadata_only=True)
-        except ApiError as error:
-            return f"its {kind} objects could not be listed: {error.message}"
-        for obj in found:
-            ref = Ref.of(obj)
-            # In a namespace an owned object is judged by its owner, which is listed as well.
-            follows = any(in_namespace or owner["uid"] in uids for owner in owners(obj))
-            if ref in going or ref.name in _LITTER.get(kind, ()) or (follows and kind not in DATA):
-                continue
-            with suppress(OSError):
-                write_atomic(hint, kind.encode())
-            return f"it holds {ref}"
-    return None
 
 
 def _volume_to_reclaim(client: Client, obj: Obj) -> Obj | None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 USER_AGENT = f"mlrack/{__version__}"
 #: Long enough to ride out a restart of the API server.
 RETRY_SECONDS = 60.0
+#: Requests under way at once. The default flow control gives an administrator dozens of seats.
 CONNECTIONS = 8
 _CONNECT_SECONDS, _READ_SECONDS = 10, 70
 _JSON = "application/json"

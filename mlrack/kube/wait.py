@@ -37,7 +37,7 @@ class Fault:
     #: Another attempt is under way. The clock runs on, but the wait does not end now.
     trying: bool = False
     #: A write that brings on another attempt. It is tried once, if the fault lasts.
-    retry: Callable[[], None] | None = None
+    retry: Callable[[], object] | None = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Waiter:
         self.client.expire()
         return first_pending(self.client, gates)
 
-    def _write(self, what: str, write: Callable[[], None]) -> None:
+    def _write(self, what: str, write: Callable[[], object]) -> None:
         self.progress(what)
         self.before_write()
         write()

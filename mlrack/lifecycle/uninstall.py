@@ -6,6 +6,7 @@ from mlrack.component import Step
 from mlrack.errors import MlrackError, some
 from mlrack.kube.changes import Change
 from mlrack.kube.objects import Obj, Ref, dig
+from mlrack.kube.occupants import stored_kind
 from mlrack.kube.prune import Removal, remove, will_be_reclaimed
 from mlrack.kube.record import Entry
 from mlrack.lifecycle import adoption, survey, upgrade
@@ -140,8 +141,7 @@ class Uninstall(Prune):
         planned = set(map(Ref.of, doomed))
         for crd in doomed if self._delete_data else []:
             if crd["kind"] == "CustomResourceDefinition":
-                stored = next(v["name"] for v in crd["spec"]["versions"] if v["storage"])
-                api, kind = f"{crd['spec']['group']}/{stored}", crd["spec"]["names"]["kind"]
+                api, kind = stored_kind(self._site.cluster, crd)
                 for obj in self._site.cluster.list(api, kind, metadata_only=True):
                     if obj["metadata"].get("finalizers") and Ref.of(obj) not in planned:
                         yield obj

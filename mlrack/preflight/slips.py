@@ -13,10 +13,9 @@ from pyinfra.api.state import State
 from mlrack import shim
 from mlrack.component import Component
 from mlrack.errors import MlrackError, Problem, caution, some
-from mlrack.kube.names import KEEP
+from mlrack.kube.names import DATA, KEEP
 from mlrack.kube.objects import Ref, annotations
 from mlrack.kube.parallel import each
-from mlrack.kube.prune import DATA
 from mlrack.kube.record import Entry
 from mlrack.pins import RELEASES
 from mlrack.settings import Settings

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS, WORKLOADS
-from mlrack.kube.objects import Ref, labels
+from mlrack.kube.objects import Ref, labels, name_of
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import converge, kubectl, mlrack, plan
 
@@ -76,7 +76,13 @@ def edits(obj):
         found.append(put(f"/spec/selector/{MARK}", "yes"))
         found += [put("/spec/type", "NodePort")] if obj["spec"]["clusterIP"] != "None" else []
     if kind in WEBHOOK_CONFIGURATIONS:
-        found.append(put("/webhooks/0/failurePolicy", "Ignore"))
+        # istiod puts its own policy back.
+        is_lax = obj["webhooks"][0]["failurePolicy"] == "Ignore" or "istio" in name_of(obj)
+        found.append(
+            put("/webhooks/0/timeoutSeconds", 7)
+            if is_lax
+            else put("/webhooks/0/failurePolicy", "Ignore")
+        )
     if kind == "ClusterQueue":
         found.append(put("/spec/resourceGroups/0/flavors/0/resources/0/nominalQuota", "1"))
         found.append(put("/spec/cohortName", MARK))

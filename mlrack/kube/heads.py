@@ -1,0 +1,37 @@
+"""Which of many objects exist, from one list for each kind."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from mlrack.kube.client import Client
+from mlrack.kube.objects import Obj, Ref
+from mlrack.kube.parallel import each
+from mlrack.kube.transport import ApiError
+
+# They are small, and removal goes by more than their metadata.
+_WHOLE = frozenset({"ClusterRole", "Namespace", "PersistentVolumeClaim"})
+
+
+def read_heads(client: Client, refs: Iterable[Ref]) -> dict[Ref, Obj]:
+    """The metadata of those that exist, in their order. A CRD's body would be megabytes."""
+    wanted = list(dict.fromkeys(refs))
+    kinds = defaultdict[tuple[str, str], list[Ref]](list)
+    for ref in wanted:
+        kinds[ref.group, ref.kind].append(ref)
+    lists = each(lambda alike: _of_one_kind(client, alike), kinds.values())
+    found = {Ref.of(head): head for heads in lists for head in heads}
+    return {ref: found[ref] for ref in wanted if ref in found}
+
+
+def _of_one_kind(client: Client, refs: list[Ref]) -> list[Obj]:
+    group, kind, namespace, name = refs[0]
+    where = namespace if all(ref.namespace == namespace for ref in refs) else None
+    is_one_name = all(ref.name == name for ref in refs)
+    fields = "metadata.name=" + re.sub(r"[\\,=]", r"\\\g<0>", name) if is_one_name else ""
+    try:
+        return client.list(
+            f"{group}/", kind, where, fields=fields, metadata_only=kind not in _WHOLE
+        )
+    except ApiError:  # Another object of the kind may be what cannot be read.
+        return list(filter(None, each(client.read, refs)))

@@ -1,0 +1,89 @@
+"""What would be lost with a namespace or a CRD."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+from mlrack.kube.client import Client
+from mlrack.kube.names import DATA
+from mlrack.kube.objects import Obj, Ref, name_of, namespace_of, owners
+from mlrack.kube.transport import ApiError
+from mlrack.paths import cache_dir, write_atomic
+
+# What Kubernetes and controllers put into any namespace by themselves.
+_LITTER_KINDS = frozenset({"EndpointSlice", "Endpoints", "Event", "Lease"})
+_LITTER = {
+    "ServiceAccount": ["default"],
+    "ConfigMap": ["kube-root-ca.crt", "istio-ca-root-cert", "istio-ca-crl"],
+}
+
+
+def stored_kind(client: Client, crd: Obj) -> tuple[str, str]:
+    """The API and the kind under which its objects are listed with no webhook's help."""
+    if len(served := client.discovery.defined_by(name_of(crd))) == 1:
+        return served[0].api_version, served[0].kind
+    if not (whole := client.reread(crd)):
+        return "", ""
+    spec = whole["spec"]
+    stored = next(version["name"] for version in spec["versions"] if version["storage"])
+    return f"{spec['group']}/{stored}", spec["names"]["kind"]
+
+
+class Occupants:
+    """Each kind is listed once, however many namespaces are to go."""
+
+    def __init__(self, client: Client, going: Mapping[Ref, Obj]) -> None:
+        self._client, self._going = client, going
+        self._uids = {obj["metadata"]["uid"] for obj in going.values()}
+        self._several = sum(ref.kind == "Namespace" for ref in going) > 1
+        self._lists: dict[tuple[str, str, str], dict[str, list[Obj]]] = {}
+
+    def why_it_stays(self, container: Obj) -> str:
+        """Empty where nothing would be lost."""
+        client = self._client
+        if namespace := name_of(container) if container["kind"] == "Namespace" else "":
+            kinds = [
+                (resource.api_version, resource.kind)
+                for resource in client.discovery.resources()
+                if resource.namespaced
+                and "delete" in resource.verbs
+                and resource.kind not in _LITTER_KINDS
+            ]
+        else:
+            kinds = [stored_kind(client, container)]
+        # What kept it last time most likely still does, and then one list is enough.
+        hint = cache_dir() / "occupants" / container["metadata"]["uid"]
+        with suppress(OSError):
+            last = hint.read_bytes()
+            kinds.sort(key=lambda each: each[1].encode() != last)
+        for api, kind in kinds:
+            try:
+                found = self._listed(api, kind, namespace)
+            except ApiError as error:
+                return f"its {kind} objects could not be listed: {error.message}"
+            if lost := next((o for o in found if self._would_be_lost(o, bool(namespace))), None):
+                with suppress(OSError):
+                    write_atomic(hint, kind.encode())
+                return f"it holds {Ref.of(lost)}"
+        return ""
+
+    def _would_be_lost(self, obj: Obj, with_namespace: bool) -> bool:
+        ref = Ref.of(obj)
+        # In a namespace an owned object is judged by its owner, which is listed as well.
+        follows = any(with_namespace or owner["uid"] in self._uids for owner in owners(obj))
+        is_litter = ref.name in _LITTER.get(ref.kind, ())
+        return not (ref in self._going or is_litter or (follows and ref.kind not in DATA))
+
+    def _listed(self, api: str, kind: str, namespace: str) -> list[Obj]:
+        if namespace and self._several:
+            with suppress(ApiError):  # Perhaps for another namespace's objects only.
+                return self._by_namespace(api, kind, "")[namespace]
+        return [o for found in self._by_namespace(api, kind, namespace).values() for o in found]
+
+    def _by_namespace(self, api: str, kind: str, namespace: str) -> dict[str, list[Obj]]:
+        if (key := (api, kind, namespace)) not in self._lists:
+            found = defaultdict(list)
+            for obj in self._client.list(api, kind, namespace, metadata_only=True):
+                found[namespace_of(obj)].append(obj)
+            self._lists[key] = found
+        return self._lists[key]
