@@ -42,7 +42,7 @@ test-rest: bytecode
 test-all: bytecode
 	$(PYTEST) -m ''
 
-# Needs QEMU, and root for its first run: see docs/hosts.md.
+# Needs QEMU, and root for its first run: see docs/architecture.md.
 test-vm: bytecode
 	$(BIN)/pytest tests/vm
 

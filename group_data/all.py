@@ -44,10 +44,10 @@ stack_release = "2026.08"
 # kubeflow_expose = "NodePort"
 # logins = [{"email": "owner@example.com", "password_env": "OWNER_PASSWORD"}]
 
-# Prometheus, Grafana and alerts, and the data for `mlrack usage`: see docs/monitoring.md.
+# Prometheus, Grafana and alerts, and the data for `mlrack usage`: see docs/term.md.
 # monitoring_enabled = True
 
-# A claim that all nodes can mount: see docs/storage.md.
+# A claim that all nodes can mount: see docs/install.md.
 # shared_storage = {"kind": "nfs", "server": "nas.example.com", "path": "/srv/ml"}
 
 # Pipelines' UI on port 30080 of every node. It has no login.
@@ -65,7 +65,7 @@ stack_release = "2026.08"
 # Leave a field to whoever changes it.
 # ignore_fields = [{"kind": "Deployment", "name": "ml-pipeline-ui", "fields": ["spec.replicas"]}]
 
-# Who hears of failures and drift: see docs/unattended.md.
+# Who hears of failures and drift: see docs/term.md.
 # notify = ["json://alerts.example.com/hook"]
 
 # Without internet: see docs/offline.md.

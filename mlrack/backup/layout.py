@@ -1,4 +1,4 @@
-"""A backup on disk. docs/backup.md describes format 1, which every later release must read."""
+"""A backup on disk. docs/interfaces.md describes format 1, which later releases must read."""
 
 import hashlib
 import json

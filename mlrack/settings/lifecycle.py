@@ -14,7 +14,7 @@ class LifecycleSettings(Model):
     """Take over what Helm or kubectl installed. Without it, a deploy stops and lists that."""
 
     harmless_workloads: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """Workloads that preflight wrongly takes for [rivals](preflight.md#other-software) of a
+    """Workloads that preflight wrongly takes for [rivals](install.md#other-software) of a
     component, each as `Kind/namespace/name`."""
 
     disrupt_jobs: bool = False

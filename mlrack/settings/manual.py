@@ -23,72 +23,77 @@ _HEAD = """\
 
 <!-- Written by `make docs` from the classes in mlrack/settings. Edit those. -->
 
-Put settings in `group_data/all.py`, or give them for one run with `--data KEY=VALUE`. On the
-command line, lists and tables are JSON, and `false`, `False` and `no` agree. Relative paths start
-from the folder that you run the command in.
-
-A wrong value or an unknown key stops the run before any write. Keys that start with `_` or `ssh_`
-are pyinfra's, and those that start with `site_` are left to you. Only `gpu_driver`,
-`gpu_driver_version`, `gpu_sharing` and the settings under [Hosts](#hosts) may
+Put settings in `group_data/all.py`, or give them for one run with `--data KEY=VALUE`, where lists
+and tables are JSON. Relative paths start from the folder that you run the command in. A wrong value
+or an unknown key stops the run before any write. Keys that start with `_` or `ssh_` are pyinfra's,
+and those that start with `site_` are left to you. A few may
 [differ between hosts](nodes.md#settings-for-a-group).
+
+Below, `a.b` is the key `b` of the table `a`, and `a[].b` is that of each table in the list `a`.
 """
 _COMPONENTS = """\
-## Components
-
-`C` is one of {names}. [Sources](sources.md) has the forms of the last three.
-
-| Setting | Type | Default | Meaning |
-|---|---|---|---|
-| `C_enabled` | true or false | `true` | Switching it off removes it, but never its data. |
-| `C_version` | text | | An upstream tag, in place of the release's. |
-| `C_source` | [Origin](#origin), or a list | | Where its objects come from, in place of the pin. |
-| `C_values` | table or path | | Its chart's values. |
-| `C_patches` | list of tables or paths | | Changes to its objects. |
-"""
+| `C_enabled` | true or false | `true` | `C` is one of {names}. Switching it off removes it, but \
+never its data. |
+| `C_version` | text |  | An upstream tag, in place of the release's. |
+| `C_values` | table or path |  | Its chart's values. |
+| `C_patches` | list of table or path |  | [Changes](components.md#patches) to its objects. |
+| `C_source` | text or table, or a list |  | [Where its objects come from](components.md#sources), \
+in place of the pin. |"""
+#: A class that is not named here goes on in the table before it.
 _TITLES = {
-    "CoreSettings": "Cluster and release",
+    "ComponentSettings": "Cluster and components",
     "GpuSettings": "GPUs",
     "HostSettings": "Hosts",
     "QueueSettings": "Queues",
     "TeamSettings": "Teams and logins",
-    "StorageSettings": "Storage",
-    "PipelinesSettings": "Pipelines",
+    "StorageSettings": "Storage and Pipelines",
     "KubeflowSettings": "Kubeflow",
-    "MonitoringSettings": "Monitoring",
-    "LifecycleSettings": "Adoption, upgrades and reports",
-    "VerifySettings": "Verification",
+    "MonitoringSettings": "Monitoring, upgrades, reports and verification",
 }
+_COLUMNS = ["| Setting | Type | Default | Meaning |", "|---|---|---|---|"]
 _PLAIN = {bool: "true or false", int: "number", str: "text", SecretStr: "text", Path: "path"}
+
+#: Each table inside the settings, by the setting under which its keys are listed.
+Listed = dict[type[BaseModel], str]
 
 
 def page() -> str:
-    nested: list[type[BaseModel]] = [Origin]
-    parts = [_HEAD]
+    listed: Listed = {Origin: "C_source"}
+    lines = _HEAD.splitlines()
     for section in Settings.__bases__:
+        if title := _TITLES.get(section.__name__):
+            lines += ["", f"## {title}", "", *_COLUMNS]
         if section is ComponentSettings:
-            parts.append(_section("##", CoreSettings, nested))
-            names = [key for key in ComponentSettings.model_fields if key.endswith("_enabled")]
-            listed = ", ".join(f"`{name.removesuffix('_enabled')}`" for name in names)
-            parts.append(_COMPONENTS.format(names=listed))
+            keys = [key for key in ComponentSettings.model_fields if key.endswith("_enabled")]
+            names = ", ".join(f"`{key.removesuffix('_enabled')}`" for key in keys)
+            lines += _rows(CoreSettings, "", listed)
+            lines += [_COMPONENTS.format(names=names), *_rows(Origin, "C_source.", listed)]
         elif issubclass(section, BaseModel):
-            parts.append(_section("##", section, nested))
-    parts.append("## Tables inside settings\n")
-    parts += (_section("###", model, nested) for model in nested)  # It grows as it is read.
-    return "\n".join(parts)
+            lines += _rows(section, "", listed)
+    return "\n".join([*lines, ""])
 
 
-def _section(level: str, model: type[BaseModel], nested: list[type[BaseModel]]) -> str:
+def _rows(model: type[BaseModel], prefix: str, listed: Listed) -> Iterator[str]:
+    """A row for each field, and below it those of its table, unless they are listed already."""
     model.model_rebuild()
     meanings = dict(_docstrings(model))
-    title = _TITLES[model.__name__] if level == "##" else model.__name__
-    lines = [f"{level} {title}", "", "| Setting | Type | Default | Meaning |", "|---|---|---|---|"]
     for name, field in model.model_fields.items():
         if name not in meanings:
             raise ValueError(f"{model.__name__}.{name} has no docstring.")
-        kinds = " or ".join(dict.fromkeys(_kinds(field.annotation, nested)))
+        tables: list[type[BaseModel]] = []
+        kinds = " or ".join(dict.fromkeys(_kinds(field.annotation, tables)))
+        key = prefix + (field.alias or name)
         meaning = " ".join(meanings[name].split())
-        lines.append(f"| `{field.alias or name}` | {kinds} | {_default(field)} | {meaning} |")
-    return "\n".join([*lines, ""])
+        row = f"| `{key}` | {kinds} | {_default(field)} | {meaning}"
+        if not tables:
+            yield f"{row} |"
+        elif same := next((known for known in listed if issubclass(known, tables[0])), None):
+            less = ", ".join(f"`{n}`" for n in same.model_fields if n not in tables[0].model_fields)
+            yield f"{row} Its keys are those of `{listed[same]}`{less and f', without {less}'}. |"
+        else:
+            listed[tables[0]] = key
+            yield f"{row} |"
+            yield from _rows(tables[0], key + ("[]." if "list" in kinds else "."), listed)
 
 
 def _docstrings(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
@@ -115,8 +120,8 @@ def _kinds(annotation: Any, nested: list[type[BaseModel]]) -> Iterator[str]:
     elif annotation in _PLAIN:
         yield _PLAIN[annotation]
     else:
-        nested += [] if annotation in nested else [annotation]
-        yield f"[{annotation.__name__}](#{annotation.__name__.lower()})"
+        nested.append(annotation)
+        yield "table"
 
 
 def _default(field: FieldInfo) -> str:

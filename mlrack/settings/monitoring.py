@@ -10,7 +10,7 @@ MONITORING_NAMESPACE = "monitoring"
 
 class MonitoringSettings(Model):
     monitoring_enabled: bool = False
-    """Install [monitoring](monitoring.md), or add to the cluster's own Prometheus."""
+    """Install [monitoring](term.md#monitoring), or add to the cluster's own Prometheus."""
 
     monitoring_retention: Duration = "200d"
     """How long Prometheus keeps its data. It drops the oldest sooner if its claim fills up."""
@@ -22,7 +22,7 @@ class MonitoringSettings(Model):
     """Its class. The default is the cluster's. Prometheus does not support NFS."""
 
     monitoring_version: Version | None = None
-    """As for the other [components](#components), and so are the next three."""
+    """As for the other [components](#cluster-and-components), and so are the next three."""
 
     monitoring_source: Source | None = None
     """Where its objects come from, in place of the pin."""

@@ -100,7 +100,7 @@ def _validate(source: Any) -> "list[Origin]":
         where = "".join(f"{part}: " for part in first["loc"] if isinstance(part, str))
         raise MlrackError(
             f"Not a valid source: {where}{first['msg'].removeprefix('Value error, ')}.",
-            "docs/sources.md shows the forms.",
+            "docs/components.md shows the forms.",
         ) from None
 
 

@@ -42,7 +42,7 @@ def drain_problems(site: Site, node: Member) -> Iterator[Problem]:
     for name in site.record.components:
         if claims := claims_on(site, name, node.obj):
             cause = f"{claims[0]} is on it, so {name} is down until the node returns."
-            yield caution(node.name, cause, "docs/storage.md says how to move a claim.")
+            yield caution(node.name, cause, "docs/backup.md says how to move a claim.")
 
 
 def retirement_problems(site: Site, node: Member) -> Iterator[Problem]:

@@ -66,7 +66,7 @@ def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
             "pipelines",
             f"The cluster has {len(site.nodes)} nodes, but Pipelines' data is on local-path: on "
             "one node's disk, and out of reach while that node is.",
-            "For a new install, set `pipelines_storage_class`; see docs/storage.md.",
+            "For a new install, set `pipelines_storage_class`; see docs/install.md.",
         )
 
 
@@ -95,7 +95,7 @@ def _check_existing(
         yield caution(
             f"PersistentVolumeClaim/{NAMESPACE}/{claim}",
             f"It stays on {has or 'its volume'}, not {wants}: a claim's class cannot be changed.",
-            "Moving it is a migration by hand; see docs/storage.md.",
+            "Moving it is a migration by hand; see docs/backup.md.",
         )
 
 

@@ -1,5 +1,6 @@
 """The manual against the code."""
 
+import ast
 import re
 
 import pytest
@@ -30,6 +31,37 @@ def test_the_settings_page_is_the_models():
 def test_the_readme_lists_every_page():
     linked = set(re.findall(r"^\| \[.*?\]\(docs/(\S+\.md)\)", PAGES[0].read_text(), re.M))
     assert linked == {page.name for page in PAGES[1:]}
+
+
+def test_the_manual_stays_short():
+    assert len(PAGES[1:]) <= 17
+    assert sum(len(page.read_text().splitlines()) for page in PAGES[1:]) <= 1741
+
+
+def test_the_readme_shows_deploy_py_after_its_imports():
+    source = (ROOT / "deploy.py").read_text()
+    last = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)][-1]
+    body = "\n".join(source.splitlines()[last.end_lineno :]).strip()
+    assert f"```python\n{body}\n```" in PAGES[0].read_text()
+
+
+def test_the_picture_loads_nothing():
+    picture = (ROOT / "docs/status.svg").read_text()
+    assert not re.findall(r"url\((?!#)|href=|@import", picture)
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("benchmarks", "examples", "group_data", "inventory", "mlrack", "tasks", "templates")
+    files = [ROOT / "Makefile", *ROOT.glob("*.py")]
+    files += (file for folder in folders for file in (ROOT / folder).rglob("*"))
+    named = {
+        (page, str(file.relative_to(ROOT)))
+        for file in files
+        if file.is_file() and file.suffix != ".pyc"
+        for page in re.findall(r"(?<![\w/])docs/[\w-]+\.md", file.read_text(errors="replace"))
+    }
+    assert named
+    assert [(page, file) for page, file in sorted(named) if not (ROOT / page).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
