@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 from mlrack.kube.client import Client
 from mlrack.kube.names import DATA
@@ -22,7 +23,12 @@ def stored_kind(client: Client, crd: Obj) -> tuple[str, str]:
     """The API and the kind under which its objects are listed with no webhook's help."""
     if len(served := client.discovery.defined_by(name_of(crd))) == 1:
         return served[0].api_version, served[0].kind
-    if not (whole := client.reread(crd)):
+    return _stored_kind(client, Ref.of(crd), crd["metadata"]["resourceVersion"])
+
+
+@cache
+def _stored_kind(client: Client, crd: Ref, _version: str) -> tuple[str, str]:
+    if not (whole := client.read(crd)):
         return "", ""
     spec = whole["spec"]
     stored = next(version["name"] for version in spec["versions"] if version["storage"])

@@ -17,6 +17,8 @@ from mlrack.kube.ownership import is_ours
 from mlrack.kube.parallel import each
 from mlrack.kube.wait import Waiter
 
+# These take seconds to go, and nothing but the end depends on it.
+_SLOW = ("Namespace", "CustomResourceDefinition")
 _SYSTEM_NAMESPACES = frozenset({"default", "kube-node-lease", "kube-public", "kube-system"})
 
 
@@ -60,8 +62,7 @@ def remove(client: Client, removal: Removal, waiter: Waiter) -> None:
     for group in removal.groups:
         volumes = [volume for obj in group if (volume := _volume_to_reclaim(client, obj))]
         lingering = list(compress(group, each(client.delete, group)))
-        # These take seconds to go, and nothing but the end depends on it.
-        if group[0]["kind"] in ("Namespace", "CustomResourceDefinition"):
+        if group[0]["kind"] in _SLOW:
             slow += lingering
         else:
             waiter.wait([Gone(lingering), Gone(volumes)])
@@ -85,12 +86,14 @@ def _in_order(
     interceptors = [ref for ref in backwards if ref.kind in INTERCEPTORS]
     yield [ref for ref in interceptors if ref not in made]
 
-    def rank(ref: Ref) -> tuple[bool, int, float]:
+    def rank(ref: Ref) -> tuple[int, int, float]:
+        if ref.kind in _SLOW:  # Each CRD that goes keeps the API server busy for a while.
+            return 1 + _SLOW.index(ref.kind), 0, 0
         # A byproduct goes once its maker is gone, which would otherwise make it again.
         step = wave(Ref("", "Service", "", "")) + 0.5 if ref in made else wave(ref)
         # Before the roles that it gathers, whose going would have Kubernetes make it again.
         step += 0.5 * ("aggregationRule" in doomed[ref])
-        return ref.kind == "Namespace", -place[ref], -step
+        return 0, -place[ref], -step
 
     done = {*resources, *interceptors} - made
     for _, group in groupby(sorted((ref for ref in backwards if ref not in done), key=rank), rank):
@@ -106,7 +109,7 @@ def _data(client: Client, live: Mapping[Ref, Obj]) -> dict[Ref, str]:
     homes = {ref.name if ref.kind == "Profile" else ref.namespace: ref for ref in reversed(kept)}
     occupants = Occupants(client, {ref: obj for ref, obj in live.items() if ref not in kept})
     for ref, obj in live.items():
-        if ref not in kept and ref.kind in ("Namespace", "CustomResourceDefinition"):
+        if ref not in kept and ref.kind in _SLOW:
             inside = homes.get(ref.name)
             if reason := f"it holds {inside}" if inside else occupants.why_it_stays(obj):
                 kept[ref] = reason
