@@ -1,13 +1,25 @@
 # Finds the container runtime that the kubelet uses, and reports on it. Docker brings a containerd
 # to many a host, and earlier clusters leave theirs, so what is installed is the last resort.
 
-# The ids of the host's own processes with that name, without those of a cluster in a container.
-processes() {
-    own=$(readlink /proc/1/ns/pid 2>/dev/null)
-    for path in $(grep -lsxE "$1" /proc/[0-9]*/comm); do
-        path=${path%/comm}
-        [ "$(readlink "$path/ns/pid" 2>/dev/null)" = "$own" ] && echo "${path#/proc/}"
+# Sets $known: ID:NAME for the host's own processes, without those of a cluster in a container.
+find_processes() {
+    known= own=
+    names='rke2|k3s(-server|-agent)?|k0s|kubelite|kubelet|containerd'
+    for line in $(grep -sxE "$names" /dev/null /proc/[0-9]*/comm); do
+        path=${line%/comm:*}
+        own=${own:-$(readlink /proc/1/ns/pid 2>/dev/null)}
+        [ "$(readlink "$path/ns/pid" 2>/dev/null)" = "$own" ] &&
+            known="$known ${path#/proc/}:${line#*/comm:}"
     done
+}
+
+# Sets $pids to those whose name starts so. False where there is none.
+processes() {
+    pids=
+    for each in $known; do
+        case ${each#*:} in "$1"*) pids="$pids ${each%%:*}" ;; esac
+    done
+    [ -n "$pids" ]
 }
 
 # Sets $state and $pid.
@@ -121,7 +133,8 @@ absolute() { case $1 in /*) echo "$1" ;; *) echo "/proc/$pid/cwd/$1" ;; esac; }
 
 # Flags beat drop-ins, and those the configuration file. False where no kubelet runs by itself.
 ask_kubelet() {
-    for pid in $(processes kubelet); do
+    processes kubelet
+    for pid in $pids; do
         read_invocation
         endpoint=$stock_socket
         if started_with --config --config --no-such-variable; then
@@ -141,11 +154,10 @@ ask_kubelet() {
 distribution() {
     for flavour in rke2 k3s k0s microk8s; do
         case $flavour in
-            k3s) name='k3s(-server|-agent)?' ;;
             microk8s) name=kubelite ;;
             *) name=$flavour ;;
         esac
-        [ -n "$(processes "$name")" ] && return
+        processes "$name" && return
     done
     for flavour in rke2 k3s k0s microk8s; do
         case $flavour in
@@ -184,7 +196,8 @@ read_kubelet_files() {
 survey_bundled() {
     program=$1 config=$2 state=inactive
     [ -e "$endpoint" ] && state=active
-    for pid in $(processes containerd); do
+    processes containerd
+    for pid in $pids; do
         # With another data folder. k3s hides its containerd's arguments, but not the program.
         exe=$(readlink "/proc/$pid/exe" 2>/dev/null)
         case $flavour:$exe in
@@ -217,7 +230,8 @@ survey_stock_containerd() {
 
 # False where no runtime on the host is set up for that socket.
 survey_other_socket() {
-    for pid in $(processes containerd) 0; do
+    processes containerd
+    for pid in $pids 0; do
         read_invocation
         started_with --config -c --no-such-variable || value=/etc/containerd/config.toml
         config=$(absolute "$value")
@@ -252,6 +266,7 @@ survey_the_only_runtime() {
 runtime() {
     stock_socket=/run/containerd/containerd.sock rancher_socket=/run/k3s/containerd/containerd.sock
     k0s_socket=/run/k0s/containerd.sock snap=/var/snap/microk8s endpoint=
+    find_processes
     distribution
     [ -n "$flavour" ] && say flavour "$flavour"
     ask_kubelet || read_kubelet_files

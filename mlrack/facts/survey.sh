@@ -84,7 +84,8 @@ own_work() {
     done
 }
 
-# In hex, because a file may hold any bytes and the connection carries lines of text.
+# In hex, because a file may hold any bytes and the connection carries lines of text. pyinfra
+# spends time on each line, so it is one.
 {
     system
     gpus
@@ -93,4 +94,5 @@ own_work() {
     own_work "$@"
     runtime
     say end survey
-} | od -An -v -tx1
+} | od -An -v -tx1 | tr -d ' \n'
+echo
