@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mlrack.component import JobKind
 from mlrack.errors import MlrackError
 from mlrack.kube.gates import WorkloadReady
-from mlrack.kube.objects import Obj, Ref, dig, is_deleted, is_true
+from mlrack.kube.objects import Obj, Ref, annotations, dig, is_deleted, is_true, name_of
 from mlrack.kube.pods import pods_of
 from mlrack.kube.record import Entry
 from mlrack.pins import numbers
@@ -14,6 +15,8 @@ from mlrack.site import Site
 NAME, NAMESPACE = "pipelines", "kubeflow"
 #: In the record during a restore: `backup`, the services' `replicas`, and whether it is `loaded`.
 RESTORING = "restore"
+#: Annotation on MySQL's claim. There it outlives an uninstall, and a lost record.
+MULTI_USER = "mlrack/multi-user"
 #: A Secret's data, in base64.
 Keys = Mapping[str, str]
 
@@ -81,6 +84,21 @@ def data_version(site: Site) -> str:
         site.record.components.get(NAME, Entry()).version,
     )
     return next(filter(numbers, versions), "")
+
+
+def claim_of(site: Site, store: Store) -> Obj | None:
+    claims = site.live.list("v1", "PersistentVolumeClaim", NAMESPACE)
+    return next((c for c in claims if name_of(c) == store.claim and not is_deleted(c)), None)
+
+
+def is_multi_user(site: Site) -> bool:
+    """As its data was last served."""
+    return MULTI_USER in annotations(claim_of(site, MYSQL))
+
+
+def unfinished_runs(site: Site) -> list[Obj]:
+    home = None if is_multi_user(site) else NAMESPACE
+    return JobKind("argoproj.io/", "Workflow", home).unfinished(site)
 
 
 def cluster_id(site: Site) -> str:

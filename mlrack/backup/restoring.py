@@ -7,7 +7,6 @@ from mlrack.backup.database import Database
 from mlrack.backup.layout import ARTIFACTS, DATABASE, Backup, ClusterState
 from mlrack.backup.pipelines import MYSQL, NAMESPACE, RESTORING, SEAWEEDFS, Keys, Store
 from mlrack.backup.progress import progress
-from mlrack.component import JobKind
 from mlrack.errors import MlrackError, some
 from mlrack.kube.client import Client
 from mlrack.kube.gates import Each, WorkloadReady
@@ -23,7 +22,6 @@ from mlrack.site import Site
 
 # All others write to the stores, or remember their rows. The deployer would renew a certificate.
 _LEFT_RUNNING = (MYSQL.deployment, SEAWEEDFS.deployment, "cache-deployer-deployment")
-_RUNS = JobKind("argoproj.io/", "Workflow", NAMESPACE)
 
 
 def restore(site: Site, backup: Backup, *, overwrite: bool, with_data: bool) -> None:
@@ -64,7 +62,7 @@ def _restore_with_data(site: Site, backup: Backup, state: ClusterState, overwrit
                 f"Pipelines has data that this would overwrite: {at_stake}.",
                 "Back it up if you need it, and give --overwrite. Nothing was changed.",
             )
-        elif not is_stopped and (runs := some(map(name_of, _RUNS.unfinished(site)))):
+        elif not is_stopped and (runs := some(map(name_of, pipelines.unfinished_runs(site)))):
             raise MlrackError(
                 f"Pipeline runs are unfinished, and would write meanwhile: {runs}.",
                 "Let them end, or terminate them. Nothing was changed.",

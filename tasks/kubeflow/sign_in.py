@@ -10,7 +10,7 @@ from mlrack.kube.names import COMPONENT
 from mlrack.kube.objects import Obj, dig, labels, name_of, named, select
 from mlrack.preflight import slips
 from mlrack.settings import Settings
-from mlrack.settings.kubeflow import VERIFIER, Ldap, Oidc, Provider
+from mlrack.settings.kubeflow import VERIFIER, Ldap, Oidc
 from mlrack.site import Site
 from mlrack.tasks.common.credentials import decoded, encoded, generate_once
 from mlrack.tasks.logins.dex_config import dex_user, hash_key, parse_config, users_of
@@ -25,6 +25,8 @@ CREDENTIALS = "mlrack-credentials"
 VERIFIER_PASSWORD = "verify-password"
 
 _CLIENT, _COOKIE = "client-secret", "cookie-secret"
+# Upstream's key -> ours.
+_REPLACED = {_CLIENT: _CLIENT, "OIDC_CLIENT_SECRET": _CLIENT, _COOKIE: _COOKIE}
 _PASSWORDS, _CONFIG = "dex-passwords", "config.yaml"
 
 
@@ -38,12 +40,7 @@ def adjust(site: Site, objects: list[Obj]) -> None:
         )
     for secret in select(objects, "Secret"):
         data = secret.get("data") or {}
-        for key, ours in {
-            _CLIENT: _CLIENT,
-            _COOKIE: _COOKIE,
-            "OIDC_CLIENT_SECRET": _CLIENT,
-        }.items():
-            data |= {key: kept["data"][ours]} if key in data else {}
+        data |= {key: kept["data"][ours] for key, ours in _REPLACED.items() if key in data}
     for secret in select(objects, "Secret", _PASSWORDS):
         secret.pop("stringData", None)
         secret["data"] = _variables(site, decoded(kept, VERIFIER_PASSWORD))
@@ -79,7 +76,7 @@ def problems(site: Site) -> Iterator[Problem]:
         yield caution("kubeflow_enabled", "Nobody can sign in yet.", remedy)
 
 
-def _providers(settings: Settings) -> dict[str, Provider]:
+def _providers(settings: Settings) -> dict[str, Ldap | Oidc]:
     found = {"kubeflow_ldap": settings.kubeflow_ldap, "kubeflow_oidc": settings.kubeflow_oidc}
     return {setting: provider for setting, provider in found.items() if provider}
 
@@ -109,15 +106,13 @@ def _people(site: Site) -> Obj:
     settings, connectors = site.settings, []
     for setting, provider in _providers(settings).items():
         kind, secret = setting.removeprefix("kubeflow_"), f"${setting.upper()}"
-        authority = dig(_connector(_deployed_config(site), setting), "config", default={})
-        config = {key: authority[key] for key in ("rootCAData", "rootCAs") if key in authority}
-        ca = ""
+        authority = ""
         with suppress(MlrackError):
-            ca, config = encoded(read_file(provider.ca_file)) if provider.ca_file else "", {}
+            authority = encoded(read_file(provider.ca_file)) if provider.ca_file else ""
         if isinstance(provider, Ldap):
-            config |= _literal(_ldap(provider, ca)) | {"bindPW": secret}
-        elif isinstance(provider, Oidc):
-            config |= _literal(_oidc(settings, provider, ca)) | {"clientSecret": secret}
+            config = _literal(_ldap(provider, authority)) | {"bindPW": secret}
+        else:
+            config = _literal(_oidc(settings, provider, authority)) | {"clientSecret": secret}
         name = provider.name or kind.upper()
         connectors.append({"type": kind, "id": kind, "name": name, "config": config})
     users = [dex_user(login.email, login.username) for login in settings.logins]

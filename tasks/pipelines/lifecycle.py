@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlrack.backup.pipelines import RESTORING
+from mlrack.backup.pipelines import RESTORING, unfinished_runs
 from mlrack.backup.upgrade import BackupFirst
 from mlrack.component import Loss, Rules, Step, Upgrade
 from mlrack.errors import Problem, caution
@@ -55,7 +55,7 @@ class PipelinesRules(Rules):
     )
 
     def jobs(self, site: Site) -> Iterator[Obj]:
-        return iter(multi_user.unfinished_runs(site))
+        return iter(unfinished_runs(site))
 
     def remnants(self, site: Site) -> Iterator[Obj]:
         if kubeflow.is_foreign(site):

@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator
 
-from mlrack.backup.pipelines import MYSQL, SEAWEEDFS
+from mlrack.backup.pipelines import (
+    MULTI_USER,
+    MYSQL,
+    SEAWEEDFS,
+    claim_of,
+    is_multi_user,
+    unfinished_runs,
+)
 from mlrack.backup.upgrade import BackupFirst
-from mlrack.component import JobKind
 from mlrack.errors import Problem, caution, some
 from mlrack.kube.client import Client
 from mlrack.kube.objects import (
@@ -25,8 +31,6 @@ from mlrack.tasks.common.edits import Edit, deleting
 
 from .data import NAMESPACE
 
-# Annotation on MySQL's claim. There it outlives an uninstall, and a lost record.
-_MODE = "mlrack/multi-user"
 # On the namespaces that get keys of their own to the object store.
 _SERVED = "pipelines.kubeflow.org/enabled=true"
 # Each way of running has another maker of the cache's certificate, and each trips on the other's.
@@ -39,23 +43,13 @@ _CACHE = (
 
 def marked(objects: list[Obj]) -> list[Obj]:
     for claim in select(objects, "PersistentVolumeClaim", MYSQL.claim):
-        ensure(claim, "metadata", "annotations")[_MODE] = "true"
+        ensure(claim, "metadata", "annotations")[MULTI_USER] = "true"
     # Kubeflow's namespace comes with this one.
     return [obj for obj in objects if name_of(obj) != "default-allow-same-namespace"]
 
 
-def is_multi_user(site: Site) -> bool:
-    """As its data was last served."""
-    return _MODE in annotations(_claim(site, MYSQL.claim))
-
-
 def is_moving(site: Site) -> bool:
-    return bool(_claim(site, MYSQL.claim)) and is_multi_user(site) != site.settings.kubeflow_enabled
-
-
-def unfinished_runs(site: Site) -> list[Obj]:
-    home = None if is_multi_user(site) else NAMESPACE
-    return JobKind("argoproj.io/", "Workflow", home).unfinished(site)
+    return bool(claim_of(site, MYSQL)) and is_multi_user(site) != site.settings.kubeflow_enabled
 
 
 def check(site: Site, objects: list[Obj]) -> Iterator[Problem]:
@@ -112,7 +106,7 @@ def old_certificates(site: Site) -> Iterator[Edit]:
 
 def stale_team_keys(site: Site) -> Iterator[Edit]:
     """They are made once, and a new store does not know those of the one before."""
-    born = dig(_claim(site, SEAWEEDFS.claim), "metadata", "creationTimestamp", default="")
+    born = dig(claim_of(site, SEAWEEDFS), "metadata", "creationTimestamp", default="")
     for secret in _team_keys(site.cluster):
         if secret["metadata"]["creationTimestamp"] < born:
             yield deleting(site, secret, "the object store is newer, and makes new ones")
@@ -137,8 +131,3 @@ def _team_keys(client: Client) -> list[Obj]:
     return [
         each for each in found if "metacontroller.k8s.io/decorator-controller" in annotations(each)
     ]
-
-
-def _claim(site: Site, name: str) -> Obj | None:
-    claims = site.live.list("v1", "PersistentVolumeClaim", NAMESPACE)
-    return next((each for each in claims if name_of(each) == name and not is_deleted(each)), None)

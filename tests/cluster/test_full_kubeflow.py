@@ -278,7 +278,10 @@ def test_a_standalone_site_moves_in_and_out_only_when_told_and_loses_nothing(new
     sandbox.data |= {"kubeflow_enabled": False, "logins": []}
     client.discovery.forget()
     client.create(notebook("vision"))
+    client.create(run := named(run["apiVersion"], "Workflow", "busy", "vision") | {"spec": {}})
     said = refusal(sandbox)
+    assert "Workflow/vision/busy" in said
+    client.delete(run)
     assert "shows every team's runs to everyone" in said and "Notebook/vision/mine" in said
     client.delete(notebook("vision"))
 
