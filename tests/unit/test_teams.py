@@ -112,7 +112,7 @@ def test_a_password_given_in_place_of_its_source_is_not_repeated(source):
 @pytest.mark.parametrize("password", ["", "two\nlines", "x" * 73])
 def test_a_password_that_could_not_be_typed_or_hashed_is_refused(password, tmp_path):
     (file := tmp_path / "password").write_text(password)
-    with pytest.raises(MlrackError, match="Its password is empty"):
+    with pytest.raises(MlrackError, match=r"Its password is (empty|longer)"):
         password_hash(Login(email="a@example.com", password_file=file), "")
 
 
