@@ -125,8 +125,7 @@ def test_pull_policy_and_secrets_reach_all_that_makes_pods(moved):
     assert len(specs) > 80
     assert all(spec["imagePullSecrets"] == [{"name": "login"}] for spec in specs)
     assert {c["imagePullPolicy"] for spec in specs for c in containers(spec)} == {"Never"}
-    *_, old, new = select(moved, "ConfigMap", "workflow-controller-configmap")
-    for config in (old, new):
+    for config in select(moved, "ConfigMap", "workflow-controller-configmap"):
         data = {key: yaml.safe_load(text) for key, text in config["data"].items()}
         assert data["workflowDefaults"]["spec"]["imagePullSecrets"] == [{"name": "login"}]
         assert {data[key]["imagePullPolicy"] for key in ("executor", "mainContainer")} == {"Never"}
