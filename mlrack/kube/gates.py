@@ -4,17 +4,30 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from mlrack.kube.certificates import product_fault
 from mlrack.kube.client import Client, NotServed
 from mlrack.kube.heads import read_heads
 from mlrack.kube.names import COMPONENT, PRODUCES
 from mlrack.kube.nodes import drain_state
-from mlrack.kube.objects import Obj, Ref, annotations, condition, dig, is_true, name_of
+from mlrack.kube.objects import (
+    Obj,
+    Ref,
+    annotations,
+    condition,
+    dig,
+    is_deleted,
+    is_true,
+    labels,
+    name_of,
+)
 from mlrack.kube.pod_faults import crash_fault, pull_fault
 from mlrack.kube.pods import pod_trouble, pods_of, restarter, waits_for_another
 from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import LONG_PATIENCE, Fault, Gate, Pending
+
+_REVISION = "controller-revision-hash"
 
 
 class Each(Gate):
@@ -144,6 +157,9 @@ class WorkloadReady(Each):
         if ready >= wanted >= total:
             return None
         pods = pods_of(client, live)
+        if stuck := _outdated_and_unready(live, pods):
+            reason = f"pod {name_of(stuck)} of the old template is not ready, and so not replaced"
+            return Pending(reason, cure=partial(client.delete, stuck))
         if live["kind"] == "DaemonSet":
             # A node that is down or drained must not hold up the others.
             nodes = client.list("v1", "Node")
@@ -263,6 +279,13 @@ class Probe(Gate):
                 return Pending(error.message, cure=restarter(client, *self._controller))
             return Pending(error.message)
         return Pending("it let a wrong object through") if self._denied else None
+
+
+def _outdated_and_unready(workload: Obj, pods: list[Obj]) -> Obj | None:
+    """A StatefulSet waits for such a pod, also once its template has been mended."""
+    wanted = dig(workload, "status", "updateRevision") if workload["kind"] == "StatefulSet" else ""
+    outdated = (pod for pod in pods if wanted and labels(pod).get(_REVISION) != wanted)
+    return next((pod for pod in outdated if not (is_true(pod, "Ready") or is_deleted(pod))), None)
 
 
 def _lacks_probe(workload: Obj) -> bool:

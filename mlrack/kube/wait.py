@@ -45,7 +45,7 @@ class Pending:
     reason: str
     hopeless: bool = False
     #: A write that may help. It is tried once, if the reason lasts.
-    cure: Callable[[], None] | None = None
+    cure: Callable[[], object] | None = None
     faults: Sequence[Fault] = ()
     #: What was applied no longer suits what the cluster has shown since, and needs rendering anew.
     outdated: bool = False
