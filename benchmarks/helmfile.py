@@ -24,11 +24,11 @@ def syncer(bench: Rig, components: dict[str, list[Obj]]) -> Callable[[], float]:
             "objects.yaml": dump_documents([obj for obj in objects if obj["kind"] != _CRD]),
             "templates/all.yaml": '{{ .Files.Get "objects.yaml" }}',
         }
-        for path, text in files.items():
+        for path, text in ((path, text) for path, text in files.items() if text):
             (chart / path).parent.mkdir(parents=True, exist_ok=True)
             (chart / path).write_text(text)
         releases.append({"name": name, "chart": str(chart), "namespace": "default"})
-    (file := folder / "helmfile.yaml").write_text(json.dumps({"releases": releases}))
+    (file := folder / "helmfile.yaml").write_text(dump_documents([{"releases": releases}]))
     homes = [f"HELM_{kind}_HOME={folder / kind}" for kind in ("CACHE", "CONFIG", "DATA")]
     command = ["env", *homes, "HELMFILE_UPGRADE_NOTICE_DISABLED=1", os.fspath(program("helmfile"))]
     command += ["--file", str(file), "--helm-binary", os.fspath(program("helm"))]
