@@ -34,7 +34,8 @@ def read_objects(path: str | Path) -> list[Obj]:
 def examine_file(cluster: ClusterSnapshot, objects: list[Obj], namespace: str) -> Report:
     """Objects that name no namespace are checked in `namespace`."""
     for obj in objects:
-        metadata = {"name": obj["metadata"].get("generateName", "") + "x", **obj["metadata"]}
+        metadata = dict(obj["metadata"])
+        metadata["name"] = metadata.get("name") or metadata["generateName"] + "x"
         resource = cluster.client.resource(obj["apiVersion"], obj["kind"])
         if resource and not resource.namespaced:
             metadata.pop("namespace", None)
