@@ -132,8 +132,9 @@ def check_accepted(client: Client, certificate: Certificate) -> None:
 def members_cluster(client: Client, server: str | None) -> Obj:
     """The cluster's entry in a kubeconfig."""
     own = client.transport.credentials
-    if not (server := server or own.server) or (server == own.server and is_loopback(server)):
-        server = next((url for url in _advertised(client) if not is_loopback(url)), server)
+    if not server:
+        others = _advertised(client) if is_loopback(own.server) else []
+        server = next((url for url in others if not is_loopback(url)), own.server)
     root = client.get("v1", "ConfigMap", "kube-root-ca.crt", "default") if own.insecure else None
     authority = dig(root, "data", "ca.crt", default="").encode() or own.authority
     entry = {"server": server}
