@@ -115,8 +115,9 @@ class Suite:
         if not self.signal:
             from mlrack.doctor import explain_failure
 
-            known, paragraphs = self.results.diagnosis, explain_failure(self.run).split("\n\n")
-            known += [text for text in paragraphs if text.strip() and text not in known]
+            paragraphs = explain_failure(self.run).strip().split("\n\n")
+            known = self.results.diagnosis
+            known += [text for text in paragraphs if text and text not in known]
 
     def _record(self, item: pytest.Item, report: pytest.TestReport) -> None:
         outcome, text = (PASSED, "") if report.passed else (FAILED, report.longreprtext)
