@@ -32,7 +32,7 @@ def watched_namespaces(cluster: ClusterSnapshot) -> set[str]:
         return {
             *platform_namespaces(cluster),
             *cluster.settings.job_namespaces,
-            *(team.name for team in getattr(cluster.settings, "teams", ())),
+            *(team.name for team in cluster.settings.teams),
             *(name_of(obj) for obj in ours),
         }
 
@@ -55,6 +55,11 @@ def gpus_asked(pod_spec: Obj) -> list[str]:
     limits = (dig(c, "resources", "limits", default={}) for c in containers(pod_spec))
     asked = (name for amounts in limits for name, amount in amounts.items() if str(amount) != "0")
     return [name for name in asked if name.startswith("nvidia.com/")]
+
+
+def claims_of(pod_spec: Obj) -> list[str]:
+    volumes = pod_spec.get("volumes") or []
+    return [name for each in volumes if (name := dig(each, "persistentVolumeClaim", "claimName"))]
 
 
 def gpu_policy(cluster: ClusterSnapshot) -> Obj:

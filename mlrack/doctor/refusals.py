@@ -1,5 +1,6 @@
 """Controllers that the API server does not let create their pods."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -27,6 +28,12 @@ class Refusal:
     @property
     def breaks(self) -> list[str]:
         return [f"pods of {self.subject}", f"new pods in {namespace_of(self.obj)}"]
+
+    @property
+    def missing_runtime_class(self) -> str:
+        """Its name; empty where the refusal has another reason."""
+        found = re.search(r'RuntimeClass "([^"]+)" not found', self.message)
+        return found[1] if found else ""
 
     def finding(self, cause: str, remedy: str, command: str, needs: Iterable[str] = ()) -> Finding:
         evidence = [self.message]

@@ -38,6 +38,11 @@ def dry_run(cluster: ClusterSnapshot, obj: Obj) -> ApiError | None:
     return None
 
 
+def lacks_right(refusal: ApiError) -> bool:
+    """Whether the caller may not create such objects, which says nothing of this one."""
+    return refusal.status == 403 and "cannot create resource" in refusal.message
+
+
 def jobs_in_file(cluster: ClusterSnapshot, kind: str = "") -> Iterator[Obj]:
     """Pods too. Only those that the API server could read: others' fields may be of any type."""
     for obj in cluster.documents:

@@ -10,16 +10,16 @@ def _rules_in(*names: str) -> list[Rule]:
     return [item for module in modules for item in vars(module).values() if isinstance(item, Rule)]
 
 
+_OF_JOBS = _rules_in("gpu_pods", "pods", "queueing", "training")
 RULES = [
     *_rules_in("hosts", "nodes", "gpu_hosts", "admission", "components", "gpu_nodes", "storage"),
     *_rules_in("pipelines", "teams", "kubeflow", "queues"),
-    *_rules_in("gpu_pods", "pods", "queueing", "training"),
+    *_OF_JOBS,
 ]
 FILE_RULES = _rules_in("files", "file_queues", "file_pods")
 _IN_SIGHT = """
     pod-security quota-refused pods-refused storage-class-missing claim-unbound mount-failed
     queue-inactive
 """
-_OF_JOBS = _rules_in("gpu_pods", "pods", "queueing", "training")
 #: Those that need no inventory, and no rights beyond a member's.
 MEMBER_RULES = [rule for rule in RULES if rule in _OF_JOBS or rule.name in _IN_SIGHT.split()]

@@ -8,6 +8,7 @@ from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.layout import controller, is_served, platform_namespaces
 from mlrack.doctor.refusals import refusals
 from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
+from mlrack.doctor.trials import dry_run, lacks_right
 from mlrack.kube.certificates import certificate_fault
 from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS
 from mlrack.kube.objects import Obj, condition, dig, is_true, labels, namespace_of, selects
@@ -135,13 +136,10 @@ def _failed_probes(cluster: ClusterSnapshot) -> list[tuple[str, str]]:
         where = {"namespace": "default"} if resource.namespaced else {}
         metadata = {"name": "mlrack-probe", **where}
         obj = {"apiVersion": resource.api_version, "kind": kind, "metadata": metadata, "spec": spec}
-        try:
-            cluster.client.create(obj, dry_run=True)
-        except ApiError as error:
-            if error.status == 403 and "cannot create resource" in error.message:
-                cluster.could_not_check(error.cause)
-            return component, error.message if error.webhook_down else ""
-        return component, ""
+        error = dry_run(cluster, obj)
+        if error and lacks_right(error):
+            cluster.could_not_check(error.cause)
+        return component, error.message if error and error.webhook_down else ""
 
     return cluster.once("probes", lambda: [pair for pair in each(probe, _PROBES) if pair[1]])
 
@@ -280,7 +278,7 @@ def quota_refused(cluster: ClusterSnapshot) -> Iterator[Finding]:
 def pods_refused(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for refusal in refusals(cluster):
         # With its RuntimeClass back, the controller's next try will pass.
-        if not re.search(r'RuntimeClass "[^"]+" not found', refusal.message):
+        if not refusal.missing_runtime_class:
             yield refusal.finding(
                 "The API server refuses its pods.",
                 "Correct what the message names.",

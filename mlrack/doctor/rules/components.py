@@ -14,6 +14,7 @@ from mlrack.pins import trainer_fits_kueue
 
 #: Seconds that a deletion may take while its controller runs.
 _DELETING = 120
+_JOBSET = "jobset-controller-manager"
 _FINALIZED_BY = {
     "ClusterQueue": "kueue-controller-manager",
     "ResourceFlavor": "kueue-controller-manager",
@@ -27,11 +28,9 @@ def _wanted(cluster: ClusterSnapshot) -> Iterator[tuple[str, str, Obj | None]]:
     """Component, subject and live object of each Deployment that there should be."""
     record = cluster.record
     for name in filter(cluster.enabled, cluster.components):
-        if entry := record.components.get(name):
-            refs = [ref for ref in entry.objects if ref.kind == "Deployment"]
-            found = {str(ref): cluster.find("Deployment", ref.name, ref.namespace) for ref in refs}
-        else:
-            found = {}
+        entry = record.components.get(name)
+        refs = [ref for ref in entry.objects if ref.kind == "Deployment"] if entry else []
+        found = {str(ref): cluster.find("Deployment", ref.name, ref.namespace) for ref in refs}
         if not found and (home := cluster.locations.get(name)):
             prefix = f"Deployment/{home.namespace}/"
             found = {prefix + each: controller(cluster, each) for each in home.controllers}
@@ -50,9 +49,6 @@ def _takes_down(cluster: ClusterSnapshot, component: str, deployment: str) -> li
         *(["node labels"] if "node-feature-discovery" in name else []),
         *(["scheduler volcano"] if name == "volcano-scheduler" else []),
     ]
-
-
-_JOBSET = "jobset-controller-manager"
 
 
 @rule("component-missing")

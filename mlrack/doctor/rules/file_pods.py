@@ -6,13 +6,14 @@ from decimal import Decimal
 
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.fit import flavors_for, queues_of
+from mlrack.doctor.layout import claims_of
 from mlrack.doctor.pod_sets import PodSet, pod_sets
 from mlrack.doctor.quota import excess
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
 from mlrack.doctor.trials import dry_run, in_file, jobs_in_file, trial
 from mlrack.kube.amounts import Amounts, amounts, requests
 from mlrack.kube.nodes import barring, taints, tolerates
-from mlrack.kube.objects import Obj, dig, labels, name_of, named, namespace_of
+from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, named, namespace_of
 from mlrack.kube.pods import required_configs
 from mlrack.kube.selectors import selects_node
 
@@ -44,7 +45,7 @@ def _names_another_document(cluster: ClusterSnapshot, message: str) -> bool:
 @rule("file-missing")
 def file_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for obj, kind, name, namespace in _references(cluster):
-        place = "/".join(filter(None, (kind, namespace, name)))
+        place = str(Ref("", kind, namespace, name))
         if not in_file(cluster, place) and not cluster.get(kind, name, namespace):
             yield Finding(
                 subject(obj),
@@ -58,10 +59,7 @@ def file_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
 def _references(cluster: ClusterSnapshot) -> Iterator[tuple[Obj, str, str, str]]:
     for obj in jobs_in_file(cluster):
         for spec in (each.spec for each in pod_sets(cluster, obj)):
-            claims = (
-                dig(v, "persistentVolumeClaim", "claimName") for v in spec.get("volumes") or []
-            )
-            needed = [("PersistentVolumeClaim", name) for name in claims if name]
+            needed = [("PersistentVolumeClaim", name) for name in claims_of(spec)]
             needed += [(kind, name) for kind, name, _ in required_configs(spec) if name]
             yield from ((obj, kind, name, namespace_of(obj)) for kind, name in needed)
     for obj in (obj for obj in cluster.documents if obj["kind"] == "PersistentVolumeClaim"):

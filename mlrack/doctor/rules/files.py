@@ -10,7 +10,7 @@ from mlrack.doctor.jobs import JOB_KINDS, kind_of, runtime_of
 from mlrack.doctor.rules.admission import webhook_in
 from mlrack.doctor.runtimes import runtime_faults, runtime_missing
 from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
-from mlrack.doctor.trials import in_file, jobs_in_file, trial
+from mlrack.doctor.trials import in_file, jobs_in_file, lacks_right, trial
 from mlrack.kube.objects import Obj, dig, labels, namespace_of, pod_specs
 
 _NO_SIDECAR = '"sidecar.istio.io/inject": "false"'
@@ -51,7 +51,7 @@ def file_refused(cluster: ClusterSnapshot) -> Iterator[Finding]:
         elif error := trial(cluster, obj).refusal:
             exists = error.reason == "AlreadyExists"
             unborn = error.status == 404 and in_file(cluster, f"Namespace/{namespace_of(obj)}")
-            forbidden = error.status == 403 and "cannot create resource" in error.message
+            forbidden = lacks_right(error)
             if forbidden and cluster.is_confined and namespace_of(obj) != cluster.namespace:
                 yield Finding(
                     subject(obj),

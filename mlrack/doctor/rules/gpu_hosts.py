@@ -8,12 +8,11 @@ from mlrack.doctor.rules.hosts import surveyed
 from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.doctor.troubled_pods import troubled_pods
 from mlrack.facts import HostFacts
+from mlrack.facts.crio import DEFAULT_HOOKS_DIR
 from mlrack.kube.objects import dig, is_true, labels
+from mlrack.operations.crio import HOOK_FOLDERS
+from mlrack.tasks.gpu_operator.keys import DEPLOY_DRIVER
 from mlrack.tasks.gpu_operator.operands import DRIVER, TOOLKIT, VALIDATOR, operand
-
-_DRIVER_LABEL = "nvidia.com/gpu.deploy.driver"
-_HOOKS = "/usr/share/containers/oci/hooks.d"
-_OLD_HOOKS = "/run/containers/oci/hooks.d"
 
 
 def _gpu_hosts(cluster: ClusterSnapshot) -> Iterator[tuple[str, HostFacts]]:
@@ -77,7 +76,7 @@ def secure_boot(cluster: ClusterSnapshot) -> Iterator[Finding]:
 @rule("host-driver", "gpu_operator")
 def host_driver(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for node, facts in _gpu_hosts(cluster):
-        said = labels(cluster.find("Node", node)).get(_DRIVER_LABEL)
+        said = labels(cluster.find("Node", node)).get(DEPLOY_DRIVER)
         off = dig(gpu_policy(cluster), "spec", "driver", "enabled") is False
         if facts.driver == "host" and not facts.driver_version:
             yield _finding(
@@ -99,11 +98,11 @@ def host_driver(cluster: ClusterSnapshot) -> Iterator[Finding]:
             yield _finding(
                 node,
                 "The operator counts on the host's NVIDIA driver, and the host has none.",
-                "driver.enabled is false" if off else f"the node has {_DRIVER_LABEL}={said}",
+                "driver.enabled is false" if off else f"the node has {DEPLOY_DRIVER}={said}",
                 'Install one on the host, or leave it to the operator (gpu_driver = "auto").',
                 cluster.deploy()
                 if off
-                else cluster.kubectl("label", "node", node, f"{_DRIVER_LABEL}-"),
+                else cluster.kubectl("label", "node", node, f"{DEPLOY_DRIVER}-"),
             )
 
 
@@ -116,7 +115,7 @@ def crio_hooks_dir(cluster: ClusterSnapshot) -> Iterator[Finding]:
             continue
         # Which folder an operator uses depends on its version. A failing validator suspects both.
         failing = _troubled(cluster, VALIDATOR, node)
-        wanted = (_HOOKS, _OLD_HOOKS) if failing else (_HOOKS,) if hook_mode else ()
+        wanted = HOOK_FOLDERS if failing else DEFAULT_HOOKS_DIR if hook_mode else ()
         if missing := [folder for folder in wanted if folder not in facts.crio.hooks_dir]:
             yield _finding(
                 node,

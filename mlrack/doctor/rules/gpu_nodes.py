@@ -11,7 +11,7 @@ from mlrack.kube.objects import Obj, annotations, condition, containers, dig, la
 from mlrack.kube.pods import pod_trouble
 from mlrack.tasks.gpu_operator.devices import gpu_resources
 from mlrack.tasks.gpu_operator.faults import reconcile_error
-from mlrack.tasks.gpu_operator.keys import NFD_PREFIX, TURN, VENDOR_LABELS
+from mlrack.tasks.gpu_operator.keys import MIG_CONFIG, MIG_STATE, NFD_PREFIX, TURN, VENDOR_LABELS
 from mlrack.tasks.gpu_operator.operands import (
     CUDA_TEST,
     DRIVER,
@@ -207,11 +207,11 @@ def driver_rollout_stopped(cluster: ClusterSnapshot) -> Iterator[Finding]:
 @rule("mig-failed", "gpu_operator")
 def mig_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for node in cluster.all("Node"):
-        if labels(node).get("nvidia.com/mig.config.state") == "failed":
+        if labels(node).get(MIG_STATE) == "failed":
             yield Finding(
                 name_of(node),
                 "It could not take its MIG layout.",
-                [f"layout {labels(node).get('nvidia.com/mig.config')} has the state failed"],
+                [f"layout {labels(node).get(MIG_CONFIG)} has the state failed"],
                 "Check that the layout suits the GPU, and that no job is using it.",
                 cluster.kubectl("-n", "gpu-operator", "logs", "-l", "app=nvidia-mig-manager"),
                 breaks=[f"GPU host {name_of(node)}"],

@@ -1,6 +1,5 @@
 """Why a pod does not get its GPU, or cannot use it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -37,9 +36,9 @@ def runtime_class_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
             evidence = [*troubled.status, *troubled.warnings[:1]]
             yield finding(name, subject(troubled.pod), evidence, [])
     for refusal in refusals(cluster):
-        found = re.search(r'RuntimeClass "([^"]+)" not found', refusal.message)
-        if found and not cluster.find("RuntimeClass", found[1]):
-            yield finding(found[1], refusal.subject, [refusal.message], refusal.breaks)
+        name = refusal.missing_runtime_class
+        if name and not cluster.find("RuntimeClass", name):
+            yield finding(name, refusal.subject, [refusal.message], refusal.breaks)
     # The API server refuses a bare pod outright, which leaves no trace but the setting.
     name = cluster.settings.verify_runtime_class
     if name and not cluster.find("RuntimeClass", name):

@@ -104,7 +104,7 @@ def artifact_store_full(cluster: ClusterSnapshot) -> Iterator[Finding]:
             "Pipelines' object store is full, so steps cannot save their artifacts.",
             evidence,
             "Delete old artifacts, or free space on the node that holds its volume.",
-            cluster.kubectl("-n", NAMESPACE, "logs", "deployment/seaweedfs", "--tail=50"),
+            cluster.logs_of(NAMESPACE, "seaweedfs", "--tail=50"),
         )
 
 

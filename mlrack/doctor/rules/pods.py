@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from mlrack.doctor.finding import Finding, rule
+from mlrack.doctor.layout import claims_of
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
 from mlrack.doctor.troubled_pods import TroubledPod, owner_of, saying, troubled_pods
 from mlrack.kube.objects import dig, namespace_of
@@ -242,9 +243,8 @@ def pod_stuck(cluster: ClusterSnapshot) -> Iterator[Finding]:
 
 
 def _claims(troubled: TroubledPod) -> list[str]:
-    volumes = troubled.pod["spec"].get("volumes") or []
-    names = (dig(volume, "persistentVolumeClaim", "claimName") for volume in volumes)
-    return [f"PersistentVolumeClaim/{namespace_of(troubled.pod)}/{name}" for name in names if name]
+    names = claims_of(troubled.pod["spec"])
+    return [f"PersistentVolumeClaim/{namespace_of(troubled.pod)}/{name}" for name in names]
 
 
 def _upstream(troubled: TroubledPod) -> list[str]:
