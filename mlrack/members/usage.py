@@ -2,9 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import groupby
 from urllib.parse import urlencode
 
 import urllib3
@@ -55,7 +54,8 @@ class Usage:
 
 def read_usage(get: Get, span: Span) -> Usage:
     """`span` is in whole minutes. A sample stands for the minute before it."""
-    usage, sums = Usage(), {"held": queries.HELD, "measured": queries.MEASURED}
+    usage = Usage()
+    sums = {"held": queries.HELD, "measured": queries.MEASURED, "working": queries.WORKING}
     for start in range(*span, _DAY):
         end = min(start + _DAY, span[1])
         minutes = set(range(start + _MINUTE, end + 1, _MINUTE))
@@ -65,7 +65,7 @@ def read_usage(get: Get, span: Span) -> Usage:
             continue
         unmeasured = f"count({queries.HELD}) unless count({queries.MEASURED})"
         _extend(usage.no_utilisation, _minutes(get, unmeasured, start, end))
-        for name, query in (sums | {"working": queries.WORKING}).items():
+        for name, query in sums.items():
             # A second short, since Prometheus 2 counts both ends of a range and 3 only one.
             total = f"sum_over_time(({query})[{end - start - 1}s:1m])"
             for series in _ask(get, "query", query=total, time=end):
@@ -118,12 +118,7 @@ def _minutes(get: Get, query: str, start: int, end: int) -> set[int]:
 
 
 def _extend(spans: list[Span], minutes: set[int]) -> None:
-    for start, end in _runs(minutes):
+    for end in sorted(minutes):
+        start = end - _MINUTE
         joins = spans and spans[-1][1] == start
         spans.append((spans.pop()[0] if joins else start, end))
-
-
-def _runs(minutes: set[int]) -> Iterator[Span]:
-    for _, run in groupby(enumerate(sorted(minutes)), lambda each: each[1] - each[0] * _MINUTE):
-        ends = [minute for _, minute in run]
-        yield ends[0] - _MINUTE, ends[-1]

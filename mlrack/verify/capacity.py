@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mlrack.kube.amounts import Amounts, amounts, asked, quotas, requests, total
 from mlrack.kube.client import Client
+from mlrack.kube.nodes import taints
 from mlrack.kube.objects import Obj, annotations, dig, is_true, labels, name_of, namespace_of
 from mlrack.kube.pods import UNFINISHED
 from mlrack.kube.quantity import parse_quantity
@@ -118,7 +119,7 @@ def _ours(obj: Obj) -> bool:
 
 
 def _is_reserved(node: Obj) -> bool:
-    return any(taint["effect"] == "NoSchedule" for taint in dig(node, "spec", "taints", default=[]))
+    return any(taint["effect"] == "NoSchedule" for taint in taints(node))
 
 
 def _allocatable(node: Obj) -> Amounts:

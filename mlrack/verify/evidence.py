@@ -47,8 +47,7 @@ def log_of(client: Client, pod: Obj, lines: int = 200) -> str:
     """Of the container that does the work. Argo calls it main; all others put it first."""
     names = [container["name"] for container in pod["spec"]["containers"]]
     container = "main" if "main" in names else names[0]
-    metadata = pod["metadata"]
-    return client.logs(metadata["name"], metadata["namespace"], container=container, tail=lines)
+    return client.logs(name_of(pod), namespace_of(pod), container=container, tail=lines)
 
 
 def describe(client: Client, objects: list[Obj]) -> str:

@@ -1,6 +1,5 @@
 """What a member of a team does in Kubeflow, and the clearing up after it."""
 
-import json
 import secrets
 from urllib.parse import urlencode
 
@@ -12,6 +11,7 @@ from mlrack.site import Site
 from mlrack.tasks.teams.profiles import contributor_objects
 from mlrack.verify.entrance import Visitor
 from mlrack.verify.outcomes import busy, fail
+from mlrack.verify.pipelines import NAMED_LIKE_OURS
 from mlrack.verify.workloads import LABEL, PREFIX
 
 _PIPELINES = "/pipeline/apis/v2beta1"
@@ -83,8 +83,7 @@ class Member:
     def remove_runs(self) -> None:
         """Ours, also those of a killed run."""
         call = self.visitor.call
-        ours = {"key": "display_name", "operation": "IS_SUBSTRING", "stringValue": PREFIX}
-        listed = call("GET", experiments_of(self.team, filter=json.dumps({"predicates": [ours]})))
+        listed = call("GET", experiments_of(self.team, filter=NAMED_LIKE_OURS))
         for experiment in listed.get("experiments", []):
             if experiment["display_name"].startswith(f"{PREFIX}-"):
                 its = {"experiment_id": experiment["experiment_id"]}

@@ -9,10 +9,14 @@ from mlrack.kube import forward
 from mlrack.kube.client import Client
 from mlrack.kube.objects import Obj, dig, name_of
 from mlrack.kube.transport import RETRY_SECONDS, ApiError
+from mlrack.tasks.pipelines.data import NAMESPACE
 from mlrack.verify.workloads import PREFIX
 
-NAMESPACE = "kubeflow"
 RUNNER = f"system:serviceaccount:{NAMESPACE}:pipeline-runner"
+#: The API's filter for the runs and experiments that may be ours.
+NAMED_LIKE_OURS = json.dumps(
+    {"predicates": [{"key": "display_name", "operation": "IS_SUBSTRING", "stringValue": PREFIX}]}
+)
 _SERVICE, _PORT, _RUNS = "ml-pipeline", 8888, "/apis/v2beta1/runs"
 
 
@@ -41,8 +45,7 @@ class PipelinesApi:
         workflows = self._client.list("argoproj.io/", "Workflow", NAMESPACE, metadata_only=True)
         if self._submitted or any(name_of(w).startswith(PREFIX) for w in workflows):
             self._submitted = False
-            named = {"key": "display_name", "operation": "IS_SUBSTRING", "stringValue": PREFIX}
-            query = {"filter": json.dumps({"predicates": [named]}), "page_size": "100"}
+            query = {"filter": NAMED_LIKE_OURS, "page_size": "100"}
             try:
                 runs = self._call("GET", f"?{urlencode(query)}", retry_seconds=0).get("runs", [])
             except MlrackError:

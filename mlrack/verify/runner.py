@@ -15,6 +15,7 @@ from mlrack.site import Site
 from mlrack.verify.capacity import FreeCapacity
 from mlrack.verify.outcomes import Outcome, busy, fail, not_executed
 from mlrack.verify.pipelines import PipelinesApi
+from mlrack.verify.results import NOT_EXECUTED
 from mlrack.verify.submitted import SubmittedJob
 from mlrack.verify.workloads import KUEUE, LABEL, PREFIX, QUEUE_LABEL, Workloads
 
@@ -75,7 +76,7 @@ class WorkloadRunner:
     def executes(self) -> bool:
         """False where nodes end pods without running them, as simulated ones do."""
         skipped = isinstance(self.first_pod, pytest.skip.Exception)
-        return not (skipped and str(self.first_pod).startswith("not executed"))
+        return not (skipped and str(self.first_pod).startswith(NOT_EXECUTED))
 
     def start(
         self, job: Obj, *, needs: Obj | None = None, capacity: FreeCapacity | None = None

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mlrack.images import qualify
-from mlrack.kube.objects import Obj, dig, name_of, pod_specs
+from mlrack.kube.nodes import taints
+from mlrack.kube.objects import Obj, name_of, pod_specs
 from mlrack.site import Site
 from mlrack.tasks.common.marks import add_tolerations
 from mlrack.tasks.gpu_operator.devices import GPU, gpu_resources
@@ -56,8 +57,7 @@ class Workloads:
         return self._render("shell", "pod", image=image, command=["echo", PASSED])
 
     def vectoradd(self, node: Obj, purpose: str) -> Obj:
-        taints = dig(node, "spec", "taints", default=[])
-        keys = sorted({taint["key"] for taint in taints if taint["effect"] == "NoSchedule"})
+        keys = sorted({taint["key"] for taint in taints(node) if taint["effect"] == "NoSchedule"})
         return self._render(
             "cuda-vectoradd",
             purpose,
