@@ -1,13 +1,12 @@
 """`mlrack doctor`"""
 
-import json
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
-from mlrack.cli.options import json_option, optional_inventory_options
+from mlrack.cli.options import echo_json, errors_as_json, json_option, optional_inventory_options
 from mlrack.cli.sites import callers_site, own_namespace
 from mlrack.deploy import catalog
 from mlrack.deploy.session import open_run
@@ -16,7 +15,6 @@ from mlrack.doctor.job_file import examine_file, read_objects
 from mlrack.doctor.one_job import examine_job
 from mlrack.doctor.report import Report, examine, paragraph
 from mlrack.doctor.snapshot import KINDS, ClusterSnapshot
-from mlrack.errors import MlrackError
 from mlrack.kube.masking import MASK, mask_object
 from mlrack.kube.rights import sees_all_namespaces
 
@@ -52,7 +50,7 @@ def command(
         raise click.UsageError("--namespace goes with --job or --file.")
     if inventory is None and (is_whole or archive):
         raise click.UsageError("Give an INVENTORY. Only --job and --file need none.")
-    try:
+    with errors_as_json(as_json, Report([], [], []).document):
         target = None if archive is None else Path(archive).expanduser()
         if target:
             check_target(target)
@@ -69,12 +67,8 @@ def command(
             if target:
                 write_archive(snapshot, report, target)
                 click.echo(f"Wrote {target}. Look through it before you pass it on.", err=True)
-    except MlrackError as error:
-        if as_json:
-            click.echo(json.dumps(Report([], [], []).document(str(error)), indent=2))
-        raise
     if as_json:
-        click.echo(json.dumps(report.document(), indent=2))
+        echo_json(report.document())
     else:
         _show(report, "Healthy: no finding." if is_whole else "No finding.")
         if job and report.findings and not snapshot.sees_platform:

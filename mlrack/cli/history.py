@@ -1,10 +1,8 @@
 """`mlrack history`"""
 
-import json
-
 import click
 
-from mlrack.cli.options import inventory_options, json_option
+from mlrack.cli.options import echo_json, inventory_options, json_option
 from mlrack.deploy.session import open_run
 from mlrack.kube.history import FORMAT, read_history
 
@@ -19,7 +17,7 @@ def command(inventory: str, data: tuple[str, ...], as_json: bool) -> None:
     with open_run(inventory, data, connect_hosts=False) as run:
         runs = read_history(run.site.cluster)
     if as_json:
-        click.echo(json.dumps({"format": FORMAT, "runs": runs}, indent=2))
+        echo_json({"format": FORMAT, "runs": runs})
         return
     widths = {key: max((len(each[key]) for each in runs), default=0) for key in ("who", "command")}
     for each in runs:

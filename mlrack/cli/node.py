@@ -70,11 +70,11 @@ def return_(inventory: str, node: str, data: tuple[str, ...], yes: bool) -> None
         # Another host that is unreachable is no reason to keep this one out.
         others = set(run.state.failed_hosts)
         execute(run)
-        if (member := _find(site, node)) and drain_state(member.obj):
+        member = _find(site, node)
+        if still_out := drain_state(member.obj):
             # Or every nightly run would stumble over it.
             _set_state(run, member, DRAINED)
-            raise MlrackError(failure(run.state, run, report).removeprefix("Failed: "))
-        if run.state.failed_hosts - others:
+        if still_out or run.state.failed_hosts - others:
             raise MlrackError(failure(run.state, run, report).removeprefix("Failed: "))
         click.echo(f"\n{changes_made(run)}\n", err=True)
     click.secho(f"{member.name} is in service.", bold=True)

@@ -1,8 +1,9 @@
 """The arguments that commands share."""
 
+import json
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import click
@@ -40,6 +41,21 @@ def checked_by(read: Callable[[str], Any]) -> Callable[[click.Context, click.Par
 
 def json_option(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
+
+
+def echo_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))
+
+
+@contextmanager
+def errors_as_json(as_json: bool, document: Callable[[str], object]) -> Iterator[None]:
+    """With --json, an error prints a document too: the one that is made of its text."""
+    try:
+        yield
+    except MlrackError as error:
+        if as_json:
+            echo_json(document(str(error)))
+        raise
 
 
 def yes_option(function: F) -> F:

@@ -1,12 +1,12 @@
 """`mlrack plan`"""
 
-import json
 import sys
+from functools import partial
 from typing import Any
 
 import click
 
-from mlrack.cli.options import inventory_options, json_option
+from mlrack.cli.options import echo_json, errors_as_json, inventory_options, json_option
 from mlrack.deploy.session import open_run
 from mlrack.deploy.verdict import site_operations
 from mlrack.errors import MlrackError
@@ -26,20 +26,18 @@ def command(inventory: str, data: tuple[str, ...], as_json: bool, full: bool) ->
 
     Exits with 0 when converged, 2 when changes are due, and 1 on an error.
     """
-    try:
-        with open_run(inventory, data, plan=True) as run:
-            for operation in site_operations(run):
-                if operation.idempotent:
-                    change = Change("run", operation.name, note=f"on {', '.join(operation.hosts)}")
-                    run.changes.setdefault("deploy.py", []).append(change)
-    except MlrackError as error:
-        if as_json:
-            click.echo(json.dumps(_document(None, str(error)), indent=2))
-        raise
+    with (
+        errors_as_json(as_json, partial(_document, None)),
+        open_run(inventory, data, plan=True) as run,
+    ):
+        for operation in site_operations(run):
+            if operation.idempotent:
+                change = Change("run", operation.name, note=f"on {', '.join(operation.hosts)}")
+                run.changes.setdefault("deploy.py", []).append(change)
     failed = ", ".join(sorted(host.name for host in run.state.failed_hosts))
     failure = f"The plan leaves out hosts that cannot be reached: {failed}." if failed else None
     if as_json:
-        click.echo(json.dumps(_document(run, failure), indent=2))
+        echo_json(_document(run, failure))
     else:
         for name in _not_counted(run):
             click.echo(f"Not counted, since it runs every time or on a condition: {name}")

@@ -1,13 +1,12 @@
 """`mlrack status`"""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import click
 
-from mlrack.cli.options import json_option, optional_inventory_options
+from mlrack.cli.options import echo_json, json_option, optional_inventory_options
 from mlrack.cli.sites import open_site, own_namespace
 from mlrack.errors import some
 from mlrack.kube.objects import Obj
@@ -32,7 +31,7 @@ def command(
     with open_site(inventory, data) as site:
         status = read_status(site.cluster, namespace or own_namespace(site.settings))
     if as_json:
-        click.echo(json.dumps(status, indent=2))
+        echo_json(status)
         return
     click.echo(_headline(status["nodes"]))
     for header, rows in _tables(status):

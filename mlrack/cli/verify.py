@@ -1,7 +1,6 @@
 """`mlrack verify`"""
 
 import io
-import json
 import sys
 import textwrap
 from contextlib import redirect_stdout
@@ -10,7 +9,7 @@ from pathlib import Path
 import click
 import pytest
 
-from mlrack.cli.options import inventory_options, json_option
+from mlrack.cli.options import echo_json, errors_as_json, inventory_options, json_option
 from mlrack.deploy.session import open_run
 from mlrack.errors import MlrackError, explained, some
 from mlrack.lifecycle.report import reporting
@@ -51,18 +50,14 @@ def command(
 
     Exits with 0 only when nothing failed.
     """
-    try:
+    with errors_as_json(as_json, Results().as_json):
         if junit:
             _start_file(junit)
         with open_run(inventory, data) as run:
             suite = Suite(run, quick=quick, checks=checks)
             run_suite(suite, junit)
-    except MlrackError as error:
-        if as_json:
-            click.echo(json.dumps(Results().as_json(str(error)), indent=2))
-        raise
     if as_json:
-        click.echo(json.dumps(suite.results.as_json(), indent=2))
+        echo_json(suite.results.as_json())
     else:
         show(suite.results)
     sys.exit(128 + suite.signal if suite.signal else int(suite.results.counts()[FAILED] > 0))
