@@ -210,6 +210,8 @@ class ControlPlane:
                 "--cluster-signing-key-file=../keys/ca.key",
                 "--service-account-private-key-file=../keys/tokens.key",
                 "--flex-volume-plugin-dir=volume-plugins",
+                # Else each pod of a DaemonSet rewrites a list of them all, which nothing reads.
+                "--endpoint-updates-batch-period=2s",
                 *shared,
             ]
         )

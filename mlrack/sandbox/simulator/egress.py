@@ -52,7 +52,7 @@ class Egress(socketserver.ThreadingUnixStreamServer):
         self.world.complain("A connection from the API server broke.")
 
     def _backend(self, service: Obj) -> Obj | None:
-        for pod in self.world.all("Pod"):
+        for pod in self.world.deployed_pods():
             if selects(service, pod) and is_serving(pod) and deployment_of(pod) in WEBHOOKS:
                 delay = by_prefix(self.world.state().webhook_delay, pod)
                 ready_for = time.time() - self.world.ready_since(pod)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import NamedTuple
 
 import yaml
@@ -36,6 +37,10 @@ def fails_cuda_test(world: World, pod: Obj) -> bool:
 
 def can_mig(node: Obj) -> bool:
     return bool(re.search(r"\b(A100|A30|H100|H200|B200)\b", annotations(node)[PRODUCT]))
+
+
+def mig_config_name(policy: Obj | None) -> str:
+    return str(dig(policy, "spec", "migManager", "config", "name", default=""))
 
 
 def devices(world: World, policy: Obj, plugin: Obj, node: Obj, loader: Obj | None) -> Devices:
@@ -84,8 +89,13 @@ def _gigabytes(node: Obj) -> int:
 
 def _document(world: World, pod: Obj, config_map: str, key: str) -> Obj:
     found = world.get("ConfigMap", config_map, namespace_of(pod))
+    return _parsed(dig(found, "data", key, default=""))
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str) -> Obj:
     try:
-        return dict(yaml.safe_load(dig(found, "data", key, default="")) or {})
+        return dict(yaml.safe_load(text) or {})
     except (yaml.YAMLError, TypeError, ValueError):
         return {}
 
@@ -109,7 +119,7 @@ def _mig_layout(world: World, policy: Obj, plugin: Obj, node: Obj) -> list[dict[
     """The profiles on each GPU. None where the node's label names no layout."""
     name = labels(node).get("nvidia.com/mig.config", "all-disabled")
     count, size = int(annotations(node)[GPUS]), _gigabytes(node)
-    custom = dig(policy, "spec", "migManager", "config", "name", default="")
+    custom = mig_config_name(policy)
     if custom and custom != "default-mig-parted-config":
         entries = dig(_document(world, plugin, custom, "config.yaml"), "mig-configs", name)
         if entries is None:

@@ -15,8 +15,9 @@ from mlrack.kube.objects import (
     owners,
 )
 from mlrack.sandbox.nodes import GPUS, PRODUCT, family_of
-from mlrack.sandbox.simulator.gpu_devices import can_mig, devices
+from mlrack.sandbox.simulator.gpu_devices import can_mig, devices, mig_config_name
 from mlrack.sandbox.simulator.gpu_drivers import DRIVER, HASH, is_driver, owned_by_drivers, upgrade
+from mlrack.sandbox.simulator.watches import version_of
 from mlrack.sandbox.simulator.world import World, is_serving, new_condition, set_status
 
 _MANAGER = "gpu-operator"
@@ -50,19 +51,37 @@ def step(world: World) -> None:
         if app in _OPERANDS and not is_deleted(pod):
             operands.setdefault(pod["spec"].get("nodeName", ""), {})[app] = pod
     nodes = [node for node in world.all("Node") if GPUS in annotations(node)]
+    mig_config = mig_config_name(policy)
+    layouts = [version_of(each) for each in world.all("ConfigMap") if name_of(each) == mig_config]
+    shared = (policy and _revision(policy), bool(operator), layouts)
     for node in nodes:
-        if policy is None:
-            _set_node(world, node, _features(node) if operator else {}, {}, available=False)
-        elif operator or _OURS in annotations(node):
-            _discover(world, policy, node, operands.get(name_of(node), {}))
+        own, memory = operands.get(name_of(node), {}), world.memory(node)
+        inputs = (shared, version_of(node), *map(version_of, own.values()))
+        if memory.get("right under") != inputs and _attend(world, policy, operator, node, own):
+            memory["right under"] = inputs
     if policy and operator and _has_noticed(world, policy, operator):
         _reconcile(world, policy, operator, nodes)
         upgrade(world, policy)
 
 
+def _revision(policy: Obj) -> str:
+    return f"{policy['metadata']['uid']} {policy['metadata']['generation']}"
+
+
+def _attend(
+    world: World, policy: Obj | None, operator: Obj | None, node: Obj, operands: dict[str, Obj]
+) -> bool:
+    """True where the node needed no change."""
+    if policy is None:
+        return _set_node(world, node, _features(node) if operator else {}, {}, available=False)
+    if operator or _OURS in annotations(node):
+        return _discover(world, policy, node, operands)
+    return True
+
+
 def _has_noticed(world: World, policy: Obj, operator: Obj) -> bool:
     """The real one takes seconds, and until then its status is that of the earlier spec."""
-    change = f"{policy['metadata']['uid']} {policy['metadata']['generation']}"
+    change = _revision(policy)
     moment: float = world.memory(operator).setdefault(change, time.time() + _REACTION_SECONDS)
     if moment > time.time():
         world.wake_at(moment)
@@ -89,7 +108,7 @@ def _features(node: Obj) -> dict[str, str]:
     }
 
 
-def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) -> None:
+def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) -> bool:
     current, wanted = labels(node), _features(node)
     if int(annotations(node)[GPUS]):
         wanted["nvidia.com/gpu.present"] = "true"
@@ -105,17 +124,16 @@ def _discover(world: World, policy: Obj, node: Obj, operands: dict[str, Obj]) ->
     # The plugin starts only once the driver and the toolkit have.
     if _PLUGIN in operands and all(map(is_serving, operands.values())):
         found = devices(world, policy, operands[_PLUGIN], node, operands.get(DRIVER))
-        _set_node(world, node, wanted | found.labels, found.resources, available=True)
-    else:
-        ours = json.loads(annotations(node).get(_OURS, "{}"))
-        chosen = (_DEPLOY, "nvidia.com/mig.config")
-        kept = {k: v for k, v in ours.get("labels", {}).items() if not k.startswith(chosen)}
-        _set_node(world, node, kept | wanted, ours.get("resources", {}), available=False)
+        return _set_node(world, node, wanted | found.labels, found.resources, available=True)
+    ours = json.loads(annotations(node).get(_OURS, "{}"))
+    chosen = (_DEPLOY, "nvidia.com/mig.config")
+    kept = {k: v for k, v in ours.get("labels", {}).items() if not k.startswith(chosen)}
+    return _set_node(world, node, kept | wanted, ours.get("resources", {}), available=False)
 
 
 def _set_node(
     world: World, node: Obj, wanted: dict[str, str], resources: dict[str, int], *, available: bool
-) -> None:
+) -> bool:
     recorded = annotations(node).get(_OURS)
     record = json.dumps({"labels": wanted, "resources": resources}, sort_keys=True)
     old, current = json.loads(recorded or "{}"), labels(node)
@@ -130,9 +148,10 @@ def _set_node(
         and wanted.items() <= current.items()
         and all(dig(node, "status", k, name) == n for k in status for name, n in status[k].items())
     ):
-        return
+        return True
     metadata = {"labels": dropped | wanted, "annotations": {_OURS: record if wanted else None}}
     world.patch(node, {"metadata": metadata, "status": status}, _MANAGER, "status")
+    return False
 
 
 def _reconcile(world: World, policy: Obj, operator: Obj, nodes: list[Obj]) -> None:

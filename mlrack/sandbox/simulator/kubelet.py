@@ -17,6 +17,7 @@ from mlrack.sandbox.hosts import host_tree, start_toolkit
 from mlrack.sandbox.nodes import GPUS, address_of, now
 from mlrack.sandbox.simulator import webhook_certificates
 from mlrack.sandbox.simulator.gpu_devices import fails_cuda_test
+from mlrack.sandbox.simulator.watches import version_of
 from mlrack.sandbox.simulator.world import World, by_prefix, new_condition
 
 NOT_EXECUTED = "Scheduled, not executed: the sandbox runs no container."
@@ -32,11 +33,21 @@ _LONGEST_BACK_OFF = 300
 def step(world: World) -> None:
     simulated = (node for node in world.all("Node") if GPUS in annotations(node))
     nodes = {name_of(node): node for node in simulated if is_true(node, "Ready")}
-    writes = 0
+    faults = world.state().pod_faults
+    # Every step looks at all nodes, so the number of steps must not grow with them too.
+    writes_left = max(_WRITES_PER_STEP, len(nodes) // 2)
     for pod in world.all("Pod"):
-        if node := nodes.get(pod["spec"].get("nodeName")):
-            writes += _remove(world, pod, node) if is_deleted(pod) else _run(world, pod, node)
-        if writes >= _WRITES_PER_STEP:
+        if not (node := nodes.get(pod["spec"].get("nodeName"))):
+            continue
+        # Nothing else can stop a pod that runs.
+        inputs = (version_of(pod), version_of(node), faults)
+        if world.memory(pod).get("runs under") == inputs:
+            continue
+        if _remove(world, pod, node) if is_deleted(pod) else _run(world, pod, node):
+            writes_left -= 1
+        elif is_true(pod, "Ready"):
+            world.memory(pod)["runs under"] = inputs
+        if not writes_left:
             world.changed.set()
             return
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mlrack.errors import MlrackError
 from mlrack.kube.discovery import Resource
-from mlrack.kube.objects import Obj, name_of
+from mlrack.kube.objects import Obj, labels, name_of
 from mlrack.kube.transport import Transport
 
 Key = tuple[str, str]
@@ -71,6 +71,8 @@ class Watch:
         """`exists` says whether the cluster has the kind at all."""
         self.resource = resource
         self.objects: dict[Key, Obj] = {}
+        #: Those that belong to a Deployment. Unlike pods in all, they do not grow with the nodes.
+        self.deployed: dict[Key, Obj] = {}
         self._transport = transport
         self._changed = changed
         self._exists = exists
@@ -85,7 +87,9 @@ class Watch:
         while True:
             if self._exists():
                 try:
-                    self._stream(self._list())
+                    version = self._list()
+                    while version:
+                        version = self._stream(version)
                 except MlrackError:
                     pass  # The server is restarting, or the CRD is coming or going.
                 except Exception as error:
@@ -102,11 +106,19 @@ class Watch:
                 self._keep(obj)
 
     def _keep(self, obj: Obj) -> None:
+        key = key_of(obj)
+        known = self.objects.get(key)
+        if known is None or version_of(known) <= version_of(obj):
+            self.objects[key] = self._trimmed(obj)
+            if _is_deployed(obj):
+                self.deployed[key] = obj
+            else:
+                self.deployed.pop(key, None)
+
+    def _trimmed(self, obj: Obj) -> Obj:
         obj["metadata"].pop("managedFields", None)
         obj["kind"] = self.resource.kind
-        known = self.objects.get(key_of(obj))
-        if known is None or _version(known) <= _version(obj):
-            self.objects[key_of(obj)] = obj
+        return obj
 
     def _headers(self, shape: str) -> dict[str, str]:
         # The schemas are megabytes, and only their names are of use here.
@@ -117,16 +129,16 @@ class Watch:
         headers = self._headers("PartialObjectMetadataList")
         path = self.resource.path()
         page = self._transport.request("GET", path, headers=headers, retry_seconds=0).json()
-        items = page.get("items") or []
-        for item in items:
-            item["metadata"].pop("managedFields", None)
-            item["kind"] = self.resource.kind
+        objects = {key_of(item): self._trimmed(item) for item in page.get("items") or []}
         with self._lock:
-            self.objects, self._listed = {key_of(item): item for item in items}, True
+            self.deployed = {key: obj for key, obj in objects.items() if _is_deployed(obj)}
+            self.objects, self._listed = objects, True
         self._changed.set()
         return str(page["metadata"]["resourceVersion"])
 
-    def _stream(self, version: str) -> None:
+    def _stream(self, version: str) -> str:
+        """The version to go on from, if any. The server ends a watch that falls behind a flood."""
+        reached = ""
         response = self._transport.request(
             "GET",
             self.resource.path(),
@@ -139,16 +151,23 @@ class Watch:
             for line in response:
                 event = json.loads(line)
                 if event["type"] == "ERROR":
-                    return
+                    return ""
+                reached = event["object"]["metadata"]["resourceVersion"]
                 with self._lock:
                     if event["type"] == "DELETED":
                         self.objects.pop(key_of(event["object"]), None)
+                        self.deployed.pop(key_of(event["object"]), None)
                     else:
                         self._keep(event["object"])
                 self._changed.set()
         finally:
             response.close()
+        return reached
 
 
-def _version(obj: Obj) -> int:
+def _is_deployed(obj: Obj) -> bool:
+    return "pod-template-hash" in labels(obj)
+
+
+def version_of(obj: Obj) -> int:
     return int(obj["metadata"]["resourceVersion"])

@@ -65,9 +65,12 @@ class World:
     def get(self, kind: str, name: str, namespace: str = "") -> Obj | None:
         return self._watches[kind].objects.get((namespace, name))
 
+    def deployed_pods(self) -> list[Obj]:
+        return list(self._watches["Pod"].deployed.values())
+
     def pod_of(self, deployment: str) -> Obj | None:
         """The newest Ready pod of a Deployment of that name, in whatever namespace."""
-        alike = (pod for pod in self.all("Pod") if name_of(pod).startswith(deployment))
+        alike = (pod for pod in self.deployed_pods() if name_of(pod).startswith(deployment))
         pods = [pod for pod in alike if deployment_of(pod) == deployment and is_serving(pod)]
         return max(pods, key=self.ready_since, default=None)
 
