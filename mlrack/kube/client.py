@@ -6,8 +6,11 @@ slash ("kueue.x-k8s.io/") for whichever version the server prefers.
 
 import builtins
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlrack.errors import MlrackError
 from mlrack.kube.credentials import Credentials, read_kubeconfig
@@ -17,11 +20,29 @@ from mlrack.kube.objects import Obj, Ref, dig, is_deleted
 from mlrack.kube.transport import USER_AGENT, ApiError, Dial, Transport
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
-_HEAD = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"}
+HEAD = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"}
 
 
 class NotServed(MlrackError):
     """The cluster has no such kind."""
+
+
+class Selection(NamedTuple):
+    """Some objects of one kind, as a list or a watch asks for them."""
+
+    path: str
+    labels: str = ""
+    fields: str = ""
+
+    @property
+    def query(self) -> dict[str, str]:
+        selectors = {"labelSelector": self.labels, "fieldSelector": self.fields}
+        return {key: value for key, value in selectors.items() if value}
+
+
+def named(name: str) -> str:
+    """The field selector for a name."""
+    return "metadata.name=" + re.sub(r"[\\,=]", r"\\\g<0>", name)
 
 
 class Client:
@@ -33,6 +54,7 @@ class Client:
         self.discovery = Discovery(self.transport)
         #: Rises with each write. What is cached under an earlier one has expired.
         self.epoch = 0
+        self._reads: set[Selection | None] | None = None
 
     @classmethod
     def from_kubeconfig(
@@ -49,8 +71,11 @@ class Client:
         return self.discovery.find(group, kind, version)
 
     def get(self, api: str, kind: str, name: str, namespace: str | None = None) -> Obj | None:
-        resource = self.resource(api, kind)
-        return self._unless_gone("GET", resource.path(namespace, name)) if resource else None
+        if (resource := self.resource(api, kind)) is None:
+            self._note(None)
+            return None
+        self._note(Selection(resource.path(namespace), fields=named(name)))
+        return self._unless_gone("GET", resource.path(namespace, name))
 
     def read(self, ref: Ref) -> Obj | None:
         return self.get(f"{ref.group}/", ref.kind, ref.name, ref.namespace)
@@ -70,15 +95,14 @@ class Client:
         metadata_only: bool = False,
     ) -> builtins.list[Obj]:
         """All matches, in every namespace unless one is given. Empty for an unknown kind."""
-        resource = self.resource(api, kind)
-        if resource is None:
+        if (resource := self.resource(api, kind)) is None:
+            self._note(None)
             return []
-        wanted = {"labelSelector": labels, "fieldSelector": fields, "limit": "2000"}
-        query = {key: value for key, value in wanted.items() if value}
+        self._note(selection := Selection(resource.path(namespace), labels, fields))
+        query = {**selection.query, "limit": "2000"}
         headers = {"Accept": f"{_METADATA_ONLY},application/json"} if metadata_only else {}
         items: builtins.list[Obj] = []
-        path = resource.path(namespace)
-        while page := self._unless_gone("GET", path, query=query, headers=headers):
+        while page := self._unless_gone("GET", selection.path, query=query, headers=headers):
             items += page.get("items") or []
             if not page["metadata"].get("continue"):
                 break
@@ -96,6 +120,18 @@ class Client:
     def expire(self) -> None:
         """The cluster may have changed, so what was read of it before no longer holds."""
         self.epoch += 1
+
+    @contextmanager
+    def noting_reads(self) -> Iterator[set[Selection | None]]:
+        """What is asked meanwhile. None stands for what no watch follows, such as a dry run."""
+        reads = self._reads = set[Selection | None]()
+        attempts = self.transport.write_attempts
+        try:
+            yield reads
+        finally:
+            self._reads = None
+        if self.transport.write_attempts != attempts:
+            reads.add(None)
 
     def apply(self, obj: Obj, *, dry_run: bool = False, manager: str = MANAGER) -> Obj:
         """Forced server-side apply."""
@@ -135,13 +171,17 @@ class Client:
         if uid := obj["metadata"].get("uid"):
             body.setdefault("preconditions", {"uid": uid})
         try:
-            return is_deleted(self._unless_gone("DELETE", self._path(obj), body, headers=_HEAD))
+            return is_deleted(self._unless_gone("DELETE", self._path(obj), body, headers=HEAD))
         except NotServed:
             pass
         except ApiError as error:
             if "UID in" not in error.message:
                 raise
         return False
+
+    def _note(self, read: Selection | None) -> None:
+        if (reads := self._reads) is not None:
+            reads.add(read)
 
     def _about_to_write(self, obj: Obj, dry_run: bool = False) -> None:
         # Our record and locks change nothing else, and a plan must outlive their writes.

@@ -1,10 +1,9 @@
 """Which of many objects exist, from one list for each kind."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mlrack.kube.client import Client
+from mlrack.kube.client import Client, named
 from mlrack.kube.objects import Obj, Ref
 from mlrack.kube.parallel import each
 from mlrack.kube.transport import ApiError
@@ -28,7 +27,7 @@ def _of_one_kind(client: Client, refs: list[Ref]) -> list[Obj]:
     group, kind, namespace, name = refs[0]
     where = namespace if all(ref.namespace == namespace for ref in refs) else None
     is_one_name = all(ref.name == name for ref in refs)
-    fields = "metadata.name=" + re.sub(r"[\\,=]", r"\\\g<0>", name) if is_one_name else ""
+    fields = named(name) if is_one_name else ""
     try:
         return client.list(
             f"{group}/", kind, where, fields=fields, metadata_only=kind not in _WHOLE

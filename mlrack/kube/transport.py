@@ -87,6 +87,8 @@ class Transport:
         self._proxy = None if dial else proxy_for(self.server, credentials.proxy)
         self._pools: dict[tuple[bytes, bytes] | None, urllib3.HTTPConnectionPool] = {}
         self._answered = False
+        #: Dry runs and refused ones too.
+        self.write_attempts = 0
 
     def request(
         self,
@@ -101,6 +103,7 @@ class Transport:
     ) -> urllib3.BaseHTTPResponse:
         url = self._prefix + path + (f"?{urlencode(query)}" if query else "")
         payload = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+        self.write_attempts += method != "GET"
         deadline, pause = time.monotonic() + retry_seconds, 0.1
         while True:
             try:

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from time import monotonic, sleep
+from typing import NamedTuple
 
 from mlrack.errors import MlrackError
-from mlrack.kube.client import Client
+from mlrack.kube.client import Client, Selection
 from mlrack.kube.display import one_line
 from mlrack.kube.masking import mask_text
+from mlrack.kube.watch import Watches
 
 #: Seconds that a faulty state may last before it counts as permanent.
 PATIENCE = 90
@@ -16,6 +18,10 @@ PATIENCE = 90
 LONG_PATIENCE = 330
 
 _REMIND_SECONDS = 15
+# Most waits are over sooner than their watches would be set up.
+_WATCH_AFTER_SECONDS = 2
+# Without an event it still looks this often, for what changes with time or on a host.
+_QUIET_SECONDS = 5
 # Time for a controller to mend things by itself before it is restarted.
 _CURE_AFTER_SECONDS = 10
 _REMEDY = "`mlrack doctor INVENTORY` looks for the cause. A new run goes on from here."
@@ -93,6 +99,13 @@ class FaultClock:
         return not fault.trying and self.age(fault) >= patience
 
 
+class _Look(NamedTuple):
+    gate: Gate
+    pending: Pending
+    reads: set[Selection | None]
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Waiter:
     client: Client
@@ -103,13 +116,21 @@ class Waiter:
 
     def wait(self, gates: Iterable[Gate], apply_again: Callable[[], None] | None = None) -> None:
         """Until all hold, under one deadline. An outdated gate calls `apply_again`, once."""
-        gates = list(gates)
+        watches = Watches(self.client.transport)
+        try:
+            self._wait(list(gates), apply_again, watches)
+        finally:
+            watches.follow(())
+
+    def _wait(
+        self, gates: list[Gate], apply_again: Callable[[], None] | None, watches: Watches
+    ) -> None:
         start, clock = monotonic(), FaultClock()
         remaining, tried = gates, set[Hashable]()
         last, since = "", start
         said, said_at = "", start
-        while found := self._look(remaining):
-            gate, pending = found
+        while found := self._look(remaining, watches):
+            gate, pending, reads, cost = found
             remaining = remaining[remaining.index(gate) :]
             text, now = f"{gate.subject}: {pending.reason}", monotonic()
             clock.note(pending.faults)
@@ -139,11 +160,21 @@ class Waiter:
                 if fault.retry and due and fault.key not in tried:
                     tried.add(fault.key)
                     self._write(f"trying once more, since {fault.reason}", fault.retry)
-            sleep(min(0.1 + (now - start) / 20, 1.0))
+            if now - start >= _WATCH_AFTER_SECONDS and watches.follow(reads):
+                # A flood of events, as from a rollout on many nodes, must not become one of looks.
+                sleep(min(0.2 + 4 * cost, 1.0))
+                until = min(now + _QUIET_SECONDS, start + self.timeout)
+                while not watches.changed and monotonic() < until:
+                    sleep(0.05)
+            else:
+                sleep(min(0.1 + (now - start) / 20, 1.0))
 
-    def _look(self, gates: list[Gate]) -> tuple[Gate, Pending] | None:
+    def _look(self, gates: list[Gate], watches: Watches) -> _Look | None:
         self.client.expire()
-        return first_pending(self.client, gates)
+        watches.changed, began = False, monotonic()
+        with self.client.noting_reads() as reads:
+            found = first_pending(self.client, gates)
+        return found and _Look(*found, reads, monotonic() - began)
 
     def _write(self, what: str, write: Callable[[], object]) -> None:
         self.progress(what)

@@ -1,0 +1,52 @@
+"""Tells a wait when something that it has read has changed, so that it need not keep asking."""
+
+import threading
+from collections.abc import Collection
+
+import urllib3
+
+from mlrack.errors import MlrackError
+from mlrack.kube.client import HEAD, Selection
+from mlrack.kube.transport import Transport
+
+# Each takes a connection of its own.
+_MOST = 16
+# The server ends each watch then, so none outlives its wait for long.
+_SECONDS = 60
+
+
+class Watches:
+    def __init__(self, transport: Transport) -> None:
+        #: Set by any event. The wait clears it before it looks.
+        self.changed = False
+        self._transport = transport
+        self._wanted: set[Selection] = set()
+        self._open: set[Selection] = set()
+        self._failed = False
+
+    def follow(self, reads: Collection[Selection | None]) -> bool:
+        """Watch these from now on, and no others. False where that would not show every change."""
+        self._wanted = {read for read in reads if read}
+        if self._failed or None in reads or not 0 < len(self._wanted) <= _MOST:
+            self._wanted = set()
+            return False
+        for selection in self._wanted - self._open:
+            self._open.add(selection)
+            threading.Thread(target=self._watch, args=[selection], daemon=True).start()
+        return True
+
+    def _watch(self, selection: Selection) -> None:
+        query = {**selection.query, "watch": "true", "timeoutSeconds": str(_SECONDS)}
+        try:
+            with self._transport.request(
+                "GET", selection.path, query=query, headers=HEAD, retry_seconds=0, stream=True
+            ) as events:
+                self.changed = True  # For what happened between the look and now.
+                for _ in events.stream():
+                    if selection not in self._wanted:
+                        break
+                    self.changed = True
+        except (MlrackError, urllib3.exceptions.HTTPError, OSError):
+            self._failed = True
+        self._open.discard(selection)
+        self.changed = True
