@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from hashlib import sha256
+
+from pydantic_core import to_json
 
 from mlrack.kube import restarts
 from mlrack.kube.client import Client
@@ -99,13 +102,14 @@ class Planner:
 
     def _digest(self, obj: Obj) -> str:
         ref = Ref.of(obj)
-        known, value = self._crd_digests.get(ref, (None, ""))
-        if known is not obj:
-            once = annotations(obj).get(CREATE_ONLY) == "true"
-            value = digest([obj["metadata"] if once else obj, self._ignored(ref)])
-            if ref.kind == "CustomResourceDefinition":  # Nearly all the bytes; never edited.
-                self._crd_digests[ref] = (obj, value)
-        return value
+        once = annotations(obj).get(CREATE_ONLY) == "true"
+        wanted = [obj["metadata"] if once else obj, self._ignored(ref)]
+        if ref.kind != "CustomResourceDefinition":
+            return digest(wanted)
+        # Nearly all the bytes. They are never edited, and their keys come in a fixed order.
+        if self._crd_digests.get(ref, (None,))[0] is not obj:
+            self._crd_digests[ref] = (obj, sha256(to_json(wanted)).hexdigest())
+        return self._crd_digests[ref][1]
 
     def _head(self, obj: Obj) -> Obj | None:
         return self._heads[obj["apiVersion"], obj["kind"]].get(Ref.of(obj))
