@@ -30,7 +30,7 @@ demo: setup
 
 # The tests start hundreds of commands. Under PYTHONDONTWRITEBYTECODE each would compile anew.
 bytecode: setup
-	$(BIN)/python -m compileall -q mlrack
+	$(BIN)/python -m compileall -q mlrack tasks
 
 test: bytecode
 	$(PYTEST) -m 'quick and not slow'
@@ -53,7 +53,7 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 # For one part: make bench BENCH=rerun
-bench: setup
+bench: bytecode
 	$(BIN)/python -m benchmarks $(BENCH)
 
 docs: setup
