@@ -44,9 +44,8 @@ class Rewriter:
                     self._pod(value, child)
                 elif key in ("args", "command") and isinstance(child, list):
                     self._arguments(child)
-                elif _CHOICES.fullmatch(key) and dig(child, "options"):
-                    child["value"] = self._guess(child.get("value"))
-                    child["options"] = list(map(self._guess, child["options"]))
+                elif _CHOICES.fullmatch(key) and _has_options(child):
+                    self._choices(child)
                 elif isinstance(child, dict | list):
                     self._walk(child)
                 elif _IMAGE_KEY.search(key):
@@ -54,6 +53,11 @@ class Rewriter:
 
     def _guess(self, value: Any) -> Any:
         return self.rename(value) if looks_like_image(value) else value
+
+    def _choices(self, field: Obj) -> None:
+        field["options"] = list(map(self._guess, field["options"]))
+        if "value" in field:
+            field["value"] = self._guess(field["value"])
 
     def _pod(self, spec: Obj, containers: list[Any]) -> None:
         for container in containers:
@@ -102,6 +106,11 @@ class Rewriter:
                 _edit_file(data, key, lambda part: part.update(imagePullPolicy=self.pull_policy))
         if self.pull_secrets:
             _edit_file(data, "workflowDefaults", lambda doc: self._add_secrets(ensure(doc, "spec")))
+
+
+def _has_options(field: Any) -> bool:
+    options = dig(field, "options")
+    return bool(options) and isinstance(options, list)
 
 
 def _is_data(config_map: Obj, key: str) -> bool:

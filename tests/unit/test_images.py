@@ -56,6 +56,14 @@ def test_only_what_is_an_image_is_rewritten():
     assert objects == [pod("docker.io/")]
 
 
+@pytest.mark.parametrize("options", ["--fast", "{pull: always}", "[fast]"])
+def test_options_that_are_no_choice_of_images_stay_as_they_are(options):
+    data = {"app.yaml": f"image:\n  options: {options}\n"}
+    obj = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "app"}, "data": dict(data)}
+    adjust_images([obj], REGISTRY)
+    assert obj["data"] == data
+
+
 @pytest.fixture(scope="module")
 def real(upstream):
     """Every pinned source, of both releases, without its CRDs."""
