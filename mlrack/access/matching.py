@@ -1,6 +1,6 @@
 """Which Kubernetes node each inventory host is."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from mlrack.kube.nodes import HOST
@@ -23,12 +23,15 @@ def match_nodes(machines: Iterable[Machine], nodes: Sequence[Obj]) -> dict[str, 
         elif free.pop(named, None):
             matches[machine.name] = named
     for of_host, of_node in _CLUES:
-        clues = {name: of_node(node) - {""} for name, node in free.items()}
+        by_clue = defaultdict[str, list[str]](list)
+        for name, node in free.items():
+            for clue in of_node(node) - {""}:
+                by_clue[clue].append(name)
         pairs = [
             (machine.name, name)
-            for machine, own in ((machine, of_host(machine)) for machine in waiting)
-            for name, node in free.items()
-            if own & clues[name] and not _ids_differ(machine, node)
+            for machine in waiting
+            for name in {name for clue in of_host(machine) for name in by_clue[clue]}
+            if not _ids_differ(machine, free[name])
         ]
         per_host, per_node = Counter(h for h, _ in pairs), Counter(n for _, n in pairs)
         for host, name in pairs:
