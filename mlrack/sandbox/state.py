@@ -11,7 +11,7 @@ FILE = "sandbox.json"
 #: In the run folder. The simulator holds it while it may write to the cluster.
 STEP_LOCK = "step.lock"
 #: "ContainerCreating" never starts, "Init" stays in its first init container, "Init:Error" keeps
-#: crashing in its last, and "Running" never ends.
+#: crashing in it, and "Running" never ends.
 _WAITING = ("ImagePullBackOff", "CrashLoopBackOff", "ContainerCreating")
 POD_FAULTS = (*_WAITING, "Init", "Init:Error", "Running")
 

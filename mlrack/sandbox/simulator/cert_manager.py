@@ -3,7 +3,7 @@
 from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
 from mlrack.kube.objects import Obj, annotations, dig, namespace_of
 from mlrack.sandbox.simulator.webhook_certificates import fill, issued, put_secret
-from mlrack.sandbox.simulator.world import World, new_condition, set_status
+from mlrack.sandbox.simulator.world import World, new_condition, set_condition
 
 _MANAGER = "cert-manager"
 
@@ -45,5 +45,4 @@ def _authority(world: World, configuration: Obj) -> Obj | None:
 
 def _set_ready(world: World, obj: Obj, trouble: str) -> None:
     found = new_condition(obj, "Ready", not trouble, "Pending" if trouble else "Ready", trouble)
-    found["observedGeneration"] = obj["metadata"]["generation"]
-    set_status(world, obj, {"conditions": [found]}, _MANAGER)
+    set_condition(world, obj, found, _MANAGER)

@@ -15,10 +15,10 @@ from mlrack.kube.objects import (
     owners,
 )
 from mlrack.sandbox.nodes import GPUS, PRODUCT, family_of
-from mlrack.sandbox.simulator.gpu_devices import can_mig, devices, mig_config_name
+from mlrack.sandbox.simulator.gpu_devices import GPU, can_mig, devices, mig_config_name
 from mlrack.sandbox.simulator.gpu_drivers import DRIVER, HASH, is_driver, owned_by_drivers, upgrade
 from mlrack.sandbox.simulator.watches import version_of
-from mlrack.sandbox.simulator.world import World, is_serving, new_condition, set_status
+from mlrack.sandbox.simulator.world import World, is_serving, new_condition, owned_by, set_status
 
 _MANAGER = "gpu-operator"
 _PLUGIN = "nvidia-device-plugin-daemonset"
@@ -164,7 +164,7 @@ def _reconcile(world: World, policy: Obj, operator: Obj, nodes: list[Obj]) -> No
         if runtime_class:
             world.delete(runtime_class)
     elif runtime_class is None:
-        metadata: Obj = {"name": "nvidia", "ownerReferences": _owned_by(policy)}
+        metadata: Obj = {"name": "nvidia", "ownerReferences": owned_by(policy)}
         world.create({"kind": "RuntimeClass", "metadata": metadata, "handler": "nvidia"}, _MANAGER)
     gpu_nodes = [node for node in nodes if int(annotations(node)[GPUS])]
     waiting = []
@@ -198,19 +198,13 @@ def _set_conditions(
     set_status(world, policy, {**status, "conditions": conditions}, _MANAGER)
 
 
-def _owned_by(obj: Obj) -> list[Obj]:
-    api = "nvidia.com/v1" if obj["kind"] == "ClusterPolicy" else "nvidia.com/v1alpha1"
-    identity = {key: obj["metadata"][key] for key in ("name", "uid")}
-    return [{"apiVersion": api, "kind": obj["kind"], "controller": True, **identity}]
-
-
 def _converge(world: World, owner: Obj, namespace: str, name: str, spec: Obj) -> bool:
     """Whether the DaemonSet has rolled out."""
     live, marks = world.get("DaemonSet", name, namespace), {HASH: digest(spec)}
     ensure(spec, "template", "metadata", "annotations").update(marks)
     metadata: Obj = {"labels": {"app": name}, "annotations": marks}
     if live is None:
-        metadata |= {"name": name, "namespace": namespace, "ownerReferences": _owned_by(owner)}
+        metadata |= {"name": name, "namespace": namespace, "ownerReferences": owned_by(owner)}
         world.create({"kind": "DaemonSet", "metadata": metadata, "spec": spec}, _MANAGER)
     elif annotations(live).get(HASH) != marks[HASH]:
         world.patch(live, {"metadata": metadata, "spec": spec}, _MANAGER)
@@ -241,7 +235,7 @@ def _operand(policy: Obj, name: str) -> Obj:
     config = (settings.get("config") or {}) if name == _PLUGIN else {}
     variables = [{"name": "DEFAULT_CONFIG", "value": config.get("default", "")}] if config else []
     volume = {"name": "config", "configMap": {"name": config.get("name")}}
-    gpus_only = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    gpus_only = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
     pod = {
         "nodeSelector": {_DEPLOY + label: "true"},
         "tolerations": dig(policy, "spec", "daemonsets", "tolerations", default=gpus_only),

@@ -1,7 +1,7 @@
 """The Prometheus Operator's StatefulSets and conditions. Nothing is scraped."""
 
 from mlrack.kube.objects import Obj, dig, is_deleted, name_of, namespace_of, owners
-from mlrack.sandbox.simulator.world import World, new_condition, set_status
+from mlrack.sandbox.simulator.world import World, new_condition, owned_by, set_condition
 
 _KINDS = ("Prometheus", "Alertmanager")
 _MANAGER = "PrometheusOperator"
@@ -19,14 +19,11 @@ def step(world: World) -> None:
         if not (live := world.get("StatefulSet", name, namespace_of(server))):
             world.create(_stateful_set(server, name), _MANAGER)
         found = new_condition(server, "Available", bool(dig(live, "status", "readyReplicas")))
-        found["observedGeneration"] = server["metadata"]["generation"]
-        set_status(world, server, {"conditions": [found]}, _MANAGER)
+        set_condition(world, server, found, _MANAGER)
 
 
 def _stateful_set(server: Obj, name: str) -> Obj:
     own, marks = server["spec"], {"app": name}
-    owner = {"apiVersion": "monitoring.coreos.com/v1", "kind": server["kind"], "controller": True}
-    owner |= {key: server["metadata"][key] for key in ("name", "uid")}
     pod = {key: own.get(key) for key in ("affinity", "tolerations", "serviceAccountName")}
     pod["containers"] = [{"name": server["kind"].lower(), "image": own.get("image", name)}]
     spec: Obj = {"selector": {"matchLabels": marks}}
@@ -34,5 +31,9 @@ def _stateful_set(server: Obj, name: str) -> Obj:
     if claim := dig(own, "storage", "volumeClaimTemplate", "spec"):
         claim = {"accessModes": ["ReadWriteOnce"], **claim}
         spec["volumeClaimTemplates"] = [{"metadata": {"name": f"{name}-db"}, "spec": claim}]
-    metadata = {"name": name, "namespace": namespace_of(server), "ownerReferences": [owner]}
+    metadata = {
+        "name": name,
+        "namespace": namespace_of(server),
+        "ownerReferences": owned_by(server),
+    }
     return {"kind": "StatefulSet", "metadata": metadata, "spec": spec}

@@ -2,7 +2,7 @@
 
 from mlrack.kube.objects import Obj, annotations, dig, is_deleted, labels, name_of, named
 from mlrack.sandbox.simulator.watches import FOR_PROFILES
-from mlrack.sandbox.simulator.world import World
+from mlrack.sandbox.simulator.world import World, owned_by
 
 _MANAGER, _FINALIZER = "manager", "profile-finalizer"
 _PIPELINES = "pipelines.kubeflow.org/enabled"
@@ -29,7 +29,7 @@ def step(world: World) -> None:
 def _attend(world: World, profile: Obj, seen: Obj) -> None:
     """Like the real one, it looks again only if the Profile changes or its binding goes."""
     finalizers = profile["metadata"].get("finalizers") or []
-    mark = profile["metadata"]["generation"]
+    uid, mark = profile["metadata"]["uid"], profile["metadata"]["generation"]
     binding = world.get("RoleBinding", "namespaceAdmin", name_of(profile))
     if is_deleted(profile) == (_FINALIZER in finalizers):
         rest = [name for name in finalizers if name != _FINALIZER]
@@ -37,8 +37,8 @@ def _attend(world: World, profile: Obj, seen: Obj) -> None:
         world.patch(profile, {"metadata": {"finalizers": wanted}}, _MANAGER)
     elif dig(profile, "spec", "resourceQuotaSpec", "hard") == {}:  # Go leaves out an empty map.
         world.patch(profile, {"spec": {"resourceQuotaSpec": {"hard": None}}}, _MANAGER)
-    elif not is_deleted(profile) and (not binding or seen.get(_uid(profile)) != mark):
-        seen[_uid(profile)] = mark if _reconcile(world, profile) else None
+    elif not is_deleted(profile) and (not binding or seen.get(uid) != mark):
+        seen[uid] = mark if _reconcile(world, profile) else None
 
 
 def _reconcile(world: World, profile: Obj) -> bool:
@@ -83,12 +83,5 @@ def _put(world: World, obj: Obj, content: Obj) -> bool:
 
 
 def _owned(obj: Obj, owner: Obj, noted: dict[str, str] | None = None) -> Obj:
-    api = "v1" if owner["kind"] == "Namespace" else "kubeflow.org/v1"
-    reference = {"apiVersion": api, "kind": owner["kind"], "name": name_of(owner)}
-    reference |= {"uid": _uid(owner), "controller": True}
-    obj["metadata"] |= {"ownerReferences": [reference], "annotations": noted}
+    obj["metadata"] |= {"ownerReferences": owned_by(owner), "annotations": noted}
     return obj
-
-
-def _uid(obj: Obj) -> str:
-    return str(obj["metadata"]["uid"])

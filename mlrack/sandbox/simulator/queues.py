@@ -2,7 +2,7 @@
 
 from mlrack.kube.amounts import flavors
 from mlrack.kube.objects import Obj, dig, is_deleted, is_true, name_of
-from mlrack.sandbox.simulator.world import World, new_condition, set_status
+from mlrack.sandbox.simulator.world import World, new_condition, set_condition, set_status
 
 _IN_USE = "kueue.x-k8s.io/resource-in-use"
 
@@ -64,6 +64,4 @@ def _set_active(world: World, queue: Obj, reason: str, trouble: str) -> None:
         reason, trouble = "Stopped", "the queue is stopped"
     active = reason == "Ready"
     message = "Takes workloads" if active else f"Takes no workloads: {trouble}"
-    found = new_condition(queue, "Active", active, reason, message)
-    found["observedGeneration"] = queue["metadata"]["generation"]
-    set_status(world, queue, {"conditions": [found]}, "kueue")
+    set_condition(world, queue, new_condition(queue, "Active", active, reason, message), "kueue")

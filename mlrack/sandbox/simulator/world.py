@@ -20,6 +20,7 @@ from mlrack.sandbox.state import FILE, State
 Value = TypeVar("Value")
 
 _RETRY_SECONDS = 0.3
+_API_VERSIONS = {each.kind: each.api_version for each in (*BUILT_IN, *CUSTOM, *FOR_PROFILES)}
 
 
 class World:
@@ -151,6 +152,12 @@ def is_serving(pod: Obj) -> bool:
     return is_true(pod, "Ready") and not is_deleted(pod)
 
 
+def owned_by(owner: Obj) -> list[Obj]:
+    """The ownerReferences of what it controls."""
+    kind, identity = owner["kind"], {key: owner["metadata"][key] for key in ("name", "uid")}
+    return [{"apiVersion": _API_VERSIONS[kind], "kind": kind, "controller": True, **identity}]
+
+
 def by_prefix(choices: Mapping[str, Value], pod: Obj) -> Value | None:
     """The choice under the longest key that the pod's name, or its image, starts with."""
     names = [name_of(pod), *(each["image"] for each in dig(pod, "spec", "containers", default=[]))]
@@ -164,6 +171,12 @@ def new_condition(obj: Obj, kind: str, holds: bool, reason: str = "", message: s
     since = old.get("lastTransitionTime") if old.get("status") == status else None
     said = {"reason": reason, "message": message}
     return {"type": kind, "status": status, **said, "lastTransitionTime": since or now()}
+
+
+def set_condition(world: World, obj: Obj, found: Obj, manager: str) -> None:
+    """Make it the object's only one, and say that it is of the present spec."""
+    current = found | {"observedGeneration": obj["metadata"]["generation"]}
+    set_status(world, obj, {"conditions": [current]}, manager)
 
 
 def set_status(world: World, obj: Obj, status: Obj, manager: str) -> None:
