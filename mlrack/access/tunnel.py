@@ -1,6 +1,5 @@
 """Reaches the API server that a host's kubeconfig names: directly, or through the host's SSH."""
 
-import ipaddress
 import logging
 import socket
 import threading
@@ -19,6 +18,7 @@ from pyinfra.connectors.ssh import SSHConnector
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
 from mlrack.kube.credentials import Credentials
+from mlrack.kube.proxies import parse_address
 from mlrack.kube.transport import Dial
 
 Address = tuple[str, int]
@@ -82,11 +82,8 @@ def _routes(server: str, host: Host, control_plane: Sequence[Host]) -> Iterator[
 
 
 def _is_loopback(name: str) -> bool:
-    try:
-        address = ipaddress.ip_address(name)
-    except ValueError:
+    if (address := parse_address(name)) is None:
         return name.rstrip(".").rpartition(".")[2] == "localhost"
-    address = getattr(address, "ipv4_mapped", None) or address
     return address.is_loopback or address.is_unspecified
 
 

@@ -49,7 +49,7 @@ def proxy_for(server: str, configured: str | None = None) -> Proxy | None:
     if not (ambient := _variable(name)):
         return None
     host, port = url.hostname or "", url.port or PORTS[url.scheme]
-    if host == "localhost" or ((address := _address(host)) and address.is_loopback):
+    if host == "localhost" or ((address := parse_address(host)) and address.is_loopback):
         return None
     rules = (rule.strip().lower() for rule in _variable("NO_PROXY").split(","))
     return None if any(_exempts(rule, host, port) for rule in rules) else _parse(ambient, name)
@@ -73,7 +73,8 @@ def _parse(text: str, origin: str) -> Proxy:
     )
 
 
-def _address(text: str) -> IPv4Address | IPv6Address | None:
+def parse_address(text: str) -> IPv4Address | IPv6Address | None:
+    """None for a name. An IPv4 address in IPv6's form counts as itself."""
     try:
         address = ip_address(text)
     except ValueError:
@@ -83,19 +84,19 @@ def _address(text: str) -> IPv4Address | IPv6Address | None:
 
 def _exempts(rule: str, host: str, port: int) -> bool:
     """A range or an address never matches a name, since nothing is resolved."""
-    address = _address(host)
+    address = parse_address(host)
     if rule == "*":
         return True
     if "/" in rule:
         with suppress(ValueError):
             return address is not None and address in ip_network(rule, strict=False)
         return False
-    if ":" in rule and not _address(rule):
+    if ":" in rule and not parse_address(rule):
         rule, _, named_port = rule.rpartition(":")
         if named_port not in ("", str(port)):
             return False
     if address:
-        return address == _address(rule.strip("[]"))
+        return address == parse_address(rule.strip("[]"))
     if rule.startswith((".", "*.")):
         return host.endswith(rule.removeprefix("*"))
     return bool(rule) and f".{host}".endswith(f".{rule}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from mlrack.errors import Problem
+from mlrack.settings.teams import SERVER
 from mlrack.settings.types import DottedName, Duration, Integer, Model, matching
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ PARTS = CERT_MANAGER, ISTIO, ENTRANCE, DASHBOARD, NOTEBOOKS, KATIB = (
 #: `mlrack verify` signs in as this, and belongs to a team only while it runs.
 VERIFIER = "verify@mlrack.invalid"
 
-_SERVER = r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?"
 _Attribute = Annotated[str, matching(r"[A-Za-z][A-Za-z0-9-]*", "an attribute such as 'uid'")]
 _Text = Annotated[str, Field(min_length=1)]
 
@@ -73,7 +73,7 @@ class Provider(Model):
 
 
 class Ldap(Provider):
-    url: Annotated[str, matching(rf"ldaps?://{_SERVER}/?", "such as 'ldaps://ldap.example.com'")]
+    url: Annotated[str, matching(rf"ldaps?://{SERVER}/?", "such as 'ldaps://ldap.example.com'")]
     """`ldaps://HOST`, or `ldap://HOST` for StartTLS. Passwords never travel in the clear."""
     base_dn: _Text
     """Where the people are, such as `ou=people,dc=example,dc=com`."""
@@ -93,7 +93,7 @@ class Ldap(Provider):
 
 
 class Oidc(Provider):
-    issuer: Annotated[str, matching(rf"https://{_SERVER}(/\S*)?", "an https:// address")]
+    issuer: Annotated[str, matching(rf"https://{SERVER}(/\S*)?", "an https:// address")]
     """The provider's address. Register the entrance's `/dex/callback` there."""
     client_id: _Text
     """Dex's name there."""

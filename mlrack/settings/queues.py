@@ -120,6 +120,12 @@ class QueueSettings(Model):
         return list(dict.fromkeys([self.queue_namespace, *named]))
 
 
+def listed_twice(setting: str, names: list[str]) -> Iterator[Problem]:
+    for name, count in Counter(names).items():
+        if count > 1:
+            yield Problem(setting, f"{name} is listed twice.", "Remove or rename one.")
+
+
 def check_queues(settings: QueueSettings) -> Iterator[Problem]:
     home, by_model = settings.queue_namespace, settings.flavors_by_model
     names = {
@@ -129,9 +135,7 @@ def check_queues(settings: QueueSettings) -> Iterator[Problem]:
         "volcano_queues": [queue.name for queue in settings.volcano_queues],
     }
     for setting, listed in names.items():
-        for name, count in Counter(listed).items():
-            if count > 1:
-                yield Problem(setting, f"{name} is listed twice.", "Remove or rename one.")
+        yield from listed_twice(setting, listed)
     for named in settings.named_flavors if by_model else ():
         if not named.group and not named.node_labels:
             cause = f"{named.name} takes every node, and leaves none to `flavors_by_model`."

@@ -20,6 +20,7 @@ from mlrack.kube.quantity import parse_quantity
 from mlrack.settings.members import Contributor, Email, MemberName, Role, subject_of
 from mlrack.settings.monitoring import MONITORING_NAMESPACE
 from mlrack.settings.pipelines import Size
+from mlrack.settings.queues import listed_twice
 from mlrack.settings.sources import Patches
 from mlrack.settings.types import DottedName, Duration, Integer, Model, Name, Quantity, suggest
 
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 
 #: What the claim on shared storage asks for. NFS and EFS do not hold it to that.
 SHARED_CLAIM_SIZE = "1Gi"
+
+#: A host with an optional port, as in a URL.
+SERVER = r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?"
 
 # Whoever may run pods in one of these can take the cluster over.
 SYSTEM_NAMESPACE = re.compile(
@@ -58,7 +62,7 @@ def _bcrypt(value: SecretStr) -> SecretStr:
 
 
 def check_server(url: str) -> str:
-    if not re.fullmatch(r"https://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?/?", url):
+    if not re.fullmatch(rf"https://{SERVER}/?", url):
         raise ValueError("it is not an address such as https://k8s.example.com:6443")
     return url.removesuffix("/")
 
@@ -208,9 +212,7 @@ def shared_namespaces(settings: "Settings") -> list[str]:
 
 
 def check_teams(settings: "Settings") -> Iterator[Problem]:
-    for name, count in Counter(team.name for team in settings.teams).items():
-        if count > 1:
-            yield Problem("teams", f"{name} is listed twice.", "Remove or rename one.")
+    yield from listed_twice("teams", [team.name for team in settings.teams])
     for email in _repeated([login.email for login in settings.logins]):
         yield Problem("logins", f"{email} is listed twice.", "Remove one.")
     sharing = set(shared_namespaces(settings))
