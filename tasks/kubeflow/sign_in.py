@@ -13,13 +13,20 @@ from mlrack.settings import Settings
 from mlrack.settings.kubeflow import VERIFIER, Ldap, Oidc
 from mlrack.site import Site
 from mlrack.tasks.common.credentials import decoded, encoded, generate_once
-from mlrack.tasks.logins.dex_config import dex_user, hash_key, parse_config, users_of
+from mlrack.tasks.logins.dex_config import (
+    CONFIG,
+    PASSWORDS,
+    dex_user,
+    hash_key,
+    parse_config,
+    users_of,
+)
+from mlrack.tasks.logins.dex_config import NAMESPACE as NAMESPACE
 from mlrack.tasks.logins.passwords import hash_of, password_hash, read_secret, unreadable_passwords
 from mlrack.yamlfile import dump_documents
 
 from .exposure import address, read_file
 
-NAMESPACE = "auth"
 #: The Secret with all that is generated. Upstream's Secrets get their values from it.
 CREDENTIALS = "mlrack-credentials"
 VERIFIER_PASSWORD = "verify-password"
@@ -27,7 +34,6 @@ VERIFIER_PASSWORD = "verify-password"
 _CLIENT, _COOKIE = "client-secret", "cookie-secret"
 # Upstream's key -> ours.
 _REPLACED = {_CLIENT: _CLIENT, "OIDC_CLIENT_SECRET": _CLIENT, _COOKIE: _COOKIE}
-_PASSWORDS, _CONFIG = "dex-passwords", "config.yaml"
 
 
 def adjust(site: Site, objects: list[Obj]) -> None:
@@ -41,17 +47,17 @@ def adjust(site: Site, objects: list[Obj]) -> None:
     for secret in select(objects, "Secret"):
         data = secret.get("data") or {}
         data |= {key: kept["data"][ours] for key, ours in _REPLACED.items() if key in data}
-    for secret in select(objects, "Secret", _PASSWORDS):
+    for secret in select(objects, "Secret", PASSWORDS):
         secret.pop("stringData", None)
         secret["data"] = _variables(site, decoded(kept, VERIFIER_PASSWORD))
     for config in select(objects, "ConfigMap"):
         if "FORCE_HTTPS" in (data := config.get("data") or {}):
             data["FORCE_HTTPS"] = "true"
     for dex in select(objects, "ConfigMap", "dex"):
-        config = parse_config(dex["data"][_CONFIG])
+        config = parse_config(dex["data"][CONFIG])
         if site.settings.kubeflow_oidc:
             _move_issuer(objects, config, _public_issuer(site.settings))
-        dex["data"][_CONFIG] = dump_documents([config | _people(site)])
+        dex["data"][CONFIG] = dump_documents([config | _people(site)])
 
 
 def problems(site: Site) -> Iterator[Problem]:
@@ -83,7 +89,7 @@ def _providers(settings: Settings) -> dict[str, Ldap | Oidc]:
 
 def _variables(site: Site, verifier: bytes) -> dict[str, str]:
     """Dex's environment. Preflight names what cannot be read: doctor and the like do without."""
-    live = site.live.get("v1", "Secret", _PASSWORDS, NAMESPACE)
+    live = site.live.get("v1", "Secret", PASSWORDS, NAMESPACE)
 
     def stored(email: str) -> str:
         return decoded(live, hash_key(email)).decode(errors="replace")
@@ -175,9 +181,7 @@ def _deployed_config(site: Site) -> Obj:
     live = site.live.get("v1", "ConfigMap", "dex", NAMESPACE)
     with suppress(MlrackError):
         return (
-            parse_config(dig(live, "data", _CONFIG, default=""))
-            if COMPONENT in labels(live)
-            else {}
+            parse_config(dig(live, "data", CONFIG, default="")) if COMPONENT in labels(live) else {}
         )
     return {}
 

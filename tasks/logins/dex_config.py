@@ -8,6 +8,9 @@ from mlrack.errors import MlrackError
 from mlrack.kube.objects import Obj, digest
 from mlrack.yamlfile import parse_documents
 
+NAMESPACE = "auth"
+#: The Secret that holds the hashes, and the key in the ConfigMap `dex`.
+PASSWORDS, CONFIG = "dex-passwords", "config.yaml"
 #: Starts the keys that hold our users' hashes, and so tells our users from all others.
 PREFIX = "MLRACK_"
 

@@ -1,6 +1,5 @@
 """Logins in the Dex of an existing Kubeflow. Its objects stay its own: we edit only our part."""
 
-import base64
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,14 +17,22 @@ from mlrack.preflight import slips
 from mlrack.settings.kubeflow import ENTRANCE
 from mlrack.settings.teams import Login
 from mlrack.site import Site
+from mlrack.tasks.common.credentials import decoded, encoded
 from mlrack.tasks.common.edits import Edit, Edits, patching
 
-from .dex_config import PREFIX, dex_user, hash_key, parse_config, users_of, with_users
+from .dex_config import (
+    CONFIG,
+    NAMESPACE,
+    PASSWORDS,
+    PREFIX,
+    dex_user,
+    hash_key,
+    parse_config,
+    users_of,
+    with_users,
+)
 from .passwords import password_hash, unreadable_passwords
 
-_NAMESPACE = "auth"
-_KEY = "config.yaml"
-_PASSWORDS = "dex-passwords"
 # Annotation. Each write to the ConfigMap or the Secret renews it, and Dex's pod template repeats
 # both, so a run that is killed before the restart leaves it due.
 _STAMP = "mlrack/logins"
@@ -58,7 +65,7 @@ def _problems(site: Site) -> Iterable[Problem]:
     yield from unreadable_passwords(site.settings)
     dex = _find(site) if logins or site.settings.teams or site.recall(_NOTE) else None
     if dex and not logins and site.recall(_NOTE):
-        ours = filter(_is_ours, users_of(parse_config(dex.text)))
+        ours = filter(_is_ours, dex.users)
         yield from slips.missing(site.settings, "logins", (f"the login {_email(u)}" for u in ours))
     if dex is None and logins:
         yield Problem(
@@ -125,40 +132,43 @@ class _Dex:
 
     @property
     def text(self) -> str:
-        return str(dig(self.config_map, "data", _KEY, default=""))
+        return str(dig(self.config_map, "data", CONFIG, default=""))
+
+    @property
+    def users(self) -> list[Obj]:
+        return users_of(parse_config(self.text))
 
     @property
     def hashes(self) -> dict[str, str]:
-        stored = dig(self.secret, "data", default={})
-        ours = (key for key in stored if key.startswith(PREFIX))
-        return {key: base64.b64decode(stored[key]).decode(errors="replace") for key in ours}
+        ours = (key for key in dig(self.secret, "data", default={}) if key.startswith(PREFIX))
+        return {key: decoded(self.secret, key).decode(errors="replace") for key in ours}
 
 
 def _find(site: Site) -> _Dex | None:
-    config_map = site.live.get("v1", "ConfigMap", "dex", _NAMESPACE)
-    deployment = config_map and site.live.get("apps/v1", "Deployment", "dex", _NAMESPACE)
+    config_map = site.live.get("v1", "ConfigMap", "dex", NAMESPACE)
+    deployment = config_map and site.live.get("apps/v1", "Deployment", "dex", NAMESPACE)
     if not config_map or not deployment or labels(deployment).get(COMPONENT) == ENTRANCE:
         return None
-    return _Dex(deployment, config_map, site.live.get("v1", "Secret", _PASSWORDS, _NAMESPACE))
+    return _Dex(deployment, config_map, site.live.get("v1", "Secret", PASSWORDS, NAMESPACE))
 
 
 def _edits(site: Site, dex: _Dex, logins: list[Login]) -> Iterator[Edit]:
     """Dex dies on a user without a hash, so a hash comes before its user and goes after."""
-    stored, users = dex.hashes, users_of(parse_config(dex.text))
+    stored, users = dex.hashes, dex.users
     hashes = {_key(each): password_hash(each, stored.get(_key(each), "")) for each in logins}
     stamps = [annotations(holder).get(_STAMP, "") for holder in (dex.secret, dex.config_map)]
     renewed = {"annotations": {_STAMP: (stamp := secrets.token_hex(8))}}
 
     fresh = {key: value for key, value in hashes.items() if stored.get(key) != value}
     if fresh and dex.secret:
-        data = {key: base64.b64encode(value.encode()).decode() for key, value in fresh.items()}
+        data = {key: encoded(value) for key, value in fresh.items()}
         emails = ", ".join(login.email for login in logins if _key(login) in fresh)
         patch = {"metadata": renewed, "data": data}
         yield patching(site, dex.secret, patch, f"the password of {emails}")
         stamps[0] = stamp
 
     if (wanted := _merged(users, logins)) != users:
-        patch = {"metadata": renewed, "data": {_KEY: with_users(dex.text, wanted)}}
+        patch = {"metadata": renewed, "data": {CONFIG: with_users(dex.text, wanted)}}
         yield patching(site, dex.config_map, patch, _difference(users, wanted))
         stamps[1] = stamp
 
@@ -202,14 +212,14 @@ def _obstacles(site: Site, dex: _Dex) -> Iterator[Problem]:
             "Turn it on there, or remove `logins`.",
         )
     loads = any(
-        dig(source, "secretRef", "name") == _PASSWORDS and not source.get("prefix")
+        dig(source, "secretRef", "name") == PASSWORDS and not source.get("prefix")
         for container in containers(dex.deployment["spec"]["template"]["spec"])
         for source in container.get("envFrom", [])
     )
     if not (loads and dex.secret):
         yield Problem(
             "logins",
-            f"This Dex does not read hashes from Secret/auth/{_PASSWORDS}, as Kubeflow's does.",
+            f"This Dex does not read hashes from Secret/auth/{PASSWORDS}, as Kubeflow's does.",
             "Create that Secret, and list it under `envFrom` in Deployment/auth/dex.",
         )
     declared = {login.email.lower(): index for index, login in enumerate(site.settings.logins)}
@@ -233,7 +243,7 @@ def _has_default_account(site: Site, dex: _Dex) -> bool:
     if any(login.email.lower() == _DEFAULT_ACCOUNT for login in site.settings.logins):
         return False
     try:
-        users = users_of(parse_config(dex.text))
+        users = dex.users
     except MlrackError:
         return False  # It stops the run only where there are logins to write.
     return any(_email(user) == _DEFAULT_ACCOUNT and not _is_ours(user) for user in users)
