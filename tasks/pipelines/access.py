@@ -10,8 +10,15 @@ from mlrack.tasks.common.node_ports import taken_node_ports
 
 from .data import NAMESPACE
 
+#: Upstream's NetworkPolicy that lets in only the namespace's own pods.
+CLOSING_POLICY = "default-allow-same-namespace"
+
 _UI, _API = "ml-pipeline-ui", "ml-pipeline"
 _NODE_PORTS = {_UI: 30080, _API: 30088}
+
+
+def is_closed(objects: list[Obj]) -> bool:
+    return bool(select(objects, "NetworkPolicy", CLOSING_POLICY))
 
 
 def entrances(site: Site, objects: list[Obj]) -> list[Obj]:
@@ -26,7 +33,7 @@ def entrances(site: Site, objects: list[Obj]) -> list[Obj]:
         node_ports={name: _NODE_PORTS[name] for name in names},
         ingress=settings.pipelines_ingress,
         # Where no policy closes these pods, one that opens a port would close all their others.
-        closed=bool(select(objects, "NetworkPolicy", "default-allow-same-namespace")),
+        closed=is_closed(objects),
     )
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from mlrack.backup.pipelines import MINIO, MYSQL, SEAWEEDFS
+from mlrack.backup.pipelines import NAMESPACE as NAMESPACE
 from mlrack.errors import Problem, caution
 from mlrack.kube.names import KEEP
 from mlrack.kube.objects import Obj, containers, dig, ensure, is_deleted, name_of, pod_specs, select
@@ -11,13 +13,11 @@ from mlrack.tasks.common.credentials import generate_once
 from mlrack.tasks.local_path import main as local_path
 from mlrack.tasks.local_path.lifecycle import CLASS as LOCAL_PATH
 
-NAMESPACE = "kubeflow"
-
-_OBJECTS, _MYSQL = "seaweedfs-pvc", "mysql-pv-claim"
-_MYSQL_SECRET = "mysql-secret"
+_OBJECTS, _MYSQL = SEAWEEDFS.claim, MYSQL.claim
+_MYSQL_SECRET = MYSQL.secret.name
 # Secret -> the keys that are generated, and the claims whose data they open.
 _SECRETS = {
-    "mlpipeline-minio-artifact": (("accesskey", "secretkey"), (_OBJECTS, "minio-pvc")),
+    SEAWEEDFS.secret.name: (("accesskey", "secretkey"), (_OBJECTS, MINIO.claim)),
     _MYSQL_SECRET: (("password",), (_MYSQL,)),
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlrack.backup.pipelines import RESTORING, unfinished_runs
+from mlrack.backup.pipelines import MINIO, MYSQL, NAMESPACE, RESTORING, SEAWEEDFS, unfinished_runs
 from mlrack.backup.upgrade import BackupFirst
 from mlrack.component import Loss, Rules, Step, Upgrade
 from mlrack.errors import Problem, caution
@@ -15,11 +15,11 @@ from mlrack.stack import kubeflow
 from mlrack.tasks.common.edits import Edits
 
 from . import multi_user
+from .access import CLOSING_POLICY
 from .neighbours import NEIGHBOURS
 
-_HOME = "kubeflow"
 _RBAC = "rbac.authorization.k8s.io/v1"
-_RUNNER = {"kind": "ServiceAccount", "name": "pipeline-runner", "namespace": _HOME}
+_RUNNER = {"kind": "ServiceAccount", "name": "pipeline-runner", "namespace": NAMESPACE}
 # What the dev overlay adds for Google Cloud's console, and what later versions dropped.
 _EXTRAS = (
     ("apps/v1", "Deployment", "proxy-agent"),
@@ -27,7 +27,7 @@ _EXTRAS = (
     ("v1", "ServiceAccount", "proxy-agent-runner"),
     (_RBAC, "Role", "proxy-agent-runner"),
     (_RBAC, "RoleBinding", "proxy-agent-runner"),
-    ("networking.k8s.io/v1", "NetworkPolicy", "default-allow-same-namespace"),
+    ("networking.k8s.io/v1", "NetworkPolicy", CLOSING_POLICY),
 )
 _APPLICATION_CONTROLLER = (
     ("apps/v1", "Deployment", "controller-manager"),
@@ -49,9 +49,9 @@ class PipelinesRules(Rules):
         named(
             "admissionregistration.k8s.io/v1",
             "MutatingWebhookConfiguration",
-            f"cache-webhook-{_HOME}",
+            f"cache-webhook-{NAMESPACE}",
         ),
-        named("v1", "Secret", "webhook-server-tls", _HOME),
+        named("v1", "Secret", "webhook-server-tls", NAMESPACE),
     )
 
     def jobs(self, site: Site) -> Iterator[Obj]:
@@ -61,10 +61,10 @@ class PipelinesRules(Rules):
         if kubeflow.is_foreign(site):
             return
         api, kind, name = _APPLICATION_CONTROLLER[0]
-        controller = site.live.get(api, kind, name, _HOME)
+        controller = site.live.get(api, kind, name, NAMESPACE)
         is_dev = program(controller)[0] == "application-crd-controller"
         names = (*_EXTRAS, *(_APPLICATION_CONTROLLER if is_dev else ()))
-        yield from filter(None, (site.live.get(a, k, n, _HOME) for a, k, n in names))
+        yield from filter(None, (site.live.get(a, k, n, NAMESPACE) for a, k, n in names))
         for kind in ("ClusterRoleBinding", "RoleBinding"):
             for binding in site.live.list(_RBAC, kind):
                 subjects = [{k: s.get(k) for k in _RUNNER} for s in binding.get("subjects") or []]
@@ -124,7 +124,7 @@ def _backup(site: Site, upgrade: Upgrade) -> BackupFirst:
 
 def _downgrade(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
     config = upgrade.diff("ConfigMap", "pipeline-install-config")
-    claim = upgrade.diff("PersistentVolumeClaim", "mysql-pv-claim")
+    claim = upgrade.diff("PersistentVolumeClaim", MYSQL.claim)
     pairs = [(upgrade.running, upgrade.wanted)]
     if config:  # It names the version even where the images do not.
         old, new = (dig(obj, "data", "appVersion") or "" for obj in (config.live, config.desired))
@@ -144,13 +144,14 @@ def _downgrade(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
 
 
 def _minio(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
-    store = upgrade.diff("PersistentVolumeClaim", "seaweedfs-pvc")
+    store = upgrade.diff("PersistentVolumeClaim", SEAWEEDFS.claim)
     is_new = store and not store.live
-    if is_new and site.live.get("v1", "PersistentVolumeClaim", "minio-pvc", _HOME):
+    if is_new and site.live.get("v1", "PersistentVolumeClaim", MINIO.claim, NAMESPACE):
         yield Problem(
             "pipelines",
             "Its artifacts are in MinIO, and this version keeps them in SeaweedFS, which starts "
-            f"empty. They stay on the claim {_HOME}/minio-pvc, where Pipelines does not see them.",
+            f"empty. They stay on the claim {NAMESPACE}/{MINIO.claim}, where Pipelines does not "
+            "see them.",
             "Copy them over afterwards."
             if site.settings.upgrade_from_minio
             else "Set upgrade_from_minio = True to accept that, and copy them over afterwards.",

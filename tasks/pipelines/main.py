@@ -4,7 +4,7 @@ from mlrack import preflight
 from mlrack.backup.pipelines import refuse_while_restoring
 from mlrack.component import ComponentLocation, Ready
 from mlrack.deploy import component, manifests, split_custom_resources
-from mlrack.kube.objects import Obj, named, select
+from mlrack.kube.objects import Obj, named
 from mlrack.operations import kubernetes
 from mlrack.preflight.neighbours import without_theirs
 from mlrack.site import Site
@@ -58,8 +58,7 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
     data.set_keys(site, objects)
     data.set_claims(site, objects)
     objects += access.entrances(site, objects)
-    is_closed = select(objects, "NetworkPolicy", "default-allow-same-namespace")
-    if is_closed and not site.settings.kubeflow_enabled:
+    if access.is_closed(objects) and not site.settings.kubeflow_enabled:
         objects += site.render("pipelines/network.yaml.j2", namespace=NAMESPACE)
     namespaces = site.settings.job_namespaces
     objects += [named("v1", "Namespace", name) for name in namespaces]

@@ -29,6 +29,7 @@ from mlrack.site import Site
 from mlrack.tasks.common.credentials import decoded
 from mlrack.tasks.common.edits import Edit, deleting
 
+from .access import CLOSING_POLICY
 from .data import NAMESPACE
 
 # On the namespaces that get keys of their own to the object store.
@@ -45,7 +46,7 @@ def marked(objects: list[Obj]) -> list[Obj]:
     for claim in select(objects, "PersistentVolumeClaim", MYSQL.claim):
         ensure(claim, "metadata", "annotations")[MULTI_USER] = "true"
     # Kubeflow's namespace comes with this one.
-    return [obj for obj in objects if name_of(obj) != "default-allow-same-namespace"]
+    return [obj for obj in objects if name_of(obj) != CLOSING_POLICY]
 
 
 def is_moving(site: Site) -> bool:
