@@ -7,10 +7,9 @@ from mlrack.component import Component, Step, Upgrade
 from mlrack.errors import MlrackError, Problem, caution
 from mlrack.kube.changes import Change
 from mlrack.kube.compare import ObjectDiff
-from mlrack.kube.names import COMPONENT, WORKLOADS
+from mlrack.kube.names import COMPONENT
 from mlrack.kube.objects import dig, labels, select
 from mlrack.kube.ownership import is_ours
-from mlrack.kube.record import Entry
 from mlrack.lifecycle.programs import program, second_copies
 from mlrack.pins import minor, numbers
 from mlrack.run import guard
@@ -121,9 +120,9 @@ def _downgrade(site: Site, component: Component, upgrade: Upgrade) -> Iterator[P
     """By the controller's image or, where its tag is no version, by the record."""
     old, new = upgrade.running, upgrade.wanted
     if not (numbers(old) and numbers(new)):
-        entry = site.record.components.get(component.name, Entry())
-        installed = any(ref.kind in WORKLOADS for ref in entry.objects)
-        old, new = entry.version if installed else "", component.version(site.settings)
+        installed = site.record.has_workloads(component.name)
+        old = site.record.components[component.name].version if installed else ""
+        new = component.version(site.settings)
     pairs = list(zip(numbers(old), numbers(new), strict=False))  # "v1.9" is any v1.9.x.
     if next((a > b for a, b in pairs if a != b), False) and any(d.action for d in upgrade.diffs):
         setting = f"{component.name}_version"

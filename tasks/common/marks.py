@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlrack.errors import MlrackError
 from mlrack.kube.nodes import taints, tolerates
-from mlrack.kube.objects import Obj, annotations, labels
+from mlrack.kube.objects import Obj, annotations, labels, name_of
 from mlrack.settings.nodes import parse_taint
 from mlrack.settings.queues import GPU
 from mlrack.site import Member
@@ -35,7 +35,7 @@ def read_note(node: Obj, key: str, *parts: str) -> Obj:
             return dict(note)
     except (ValueError, KeyError, TypeError):
         pass
-    name = node["metadata"]["name"]
+    name = name_of(node)
     raise MlrackError(
         f"The annotation {key} on node {name} is damaged, or from a newer mlrack.",
         f"Upgrade mlrack, or run `kubectl annotate node {name} {key}-`.",

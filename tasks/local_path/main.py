@@ -14,7 +14,7 @@ from mlrack.tasks.gpu_operator.placement import placed
 from .lifecycle import CLASS, LocalPathRules
 
 _DEFAULT = "storageclass.kubernetes.io/is-default-class"
-_LOCATION = ComponentLocation("local-path-storage", ("local-path-provisioner",))
+_LOCATION = ComponentLocation("local-path-storage", (LocalPathRules.main,))
 
 
 @component(

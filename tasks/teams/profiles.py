@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from mlrack.errors import Problem, some
+from mlrack.kube.amounts import amounts
 from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.objects import (
@@ -21,7 +22,6 @@ from mlrack.kube.objects import (
 )
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.pods import restarter
-from mlrack.kube.quantity import parse_quantity
 from mlrack.kube.transport import ApiError
 from mlrack.kube.wait import Gate, Pending
 from mlrack.settings.members import Contributor, subject_of
@@ -142,7 +142,7 @@ def former_owners(site: Site) -> Iterator[Edit]:
 def owned(site: Site) -> Iterator[Edit]:
     """The controller makes a missing namespace again, as one that goes with its Profile."""
     for team in site.settings.teams:
-        if _goes_with_profile(live := kubeflow.namespaces(site).get(team.name, {})):
+        if goes_with_profile(live := kubeflow.namespaces(site).get(team.name, {})):
             rest = [owner for owner in owners(live) if owner["kind"] != "Profile"]
             note = "it no longer goes with its Profile"
             yield patching(site, live, {"metadata": {"ownerReferences": rest}}, note)
@@ -157,13 +157,13 @@ def left_behind(site: Site) -> Iterator[Edit]:
             site.cluster.patch(profile, {"metadata": {"finalizers": None}})
 
     for name, profile in live_profiles(site).items():
-        if is_ours(profile) and not _goes_with_profile(kubeflow.namespaces(site).get(name, {})):
+        if is_ours(profile) and not goes_with_profile(kubeflow.namespaces(site).get(name, {})):
             change = Change("delete", str(Ref.of(profile)), note="its namespace stays")
             yield Edit(change, partial(remove, profile))
 
 
-def _goes_with_profile(namespace: Obj) -> bool:
-    return any(owner["kind"] == "Profile" for owner in owners(namespace))
+def goes_with_profile(obj: Obj) -> bool:
+    return any(owner["kind"] == "Profile" for owner in owners(obj))
 
 
 class Served(Gate):
@@ -178,9 +178,6 @@ class Served(Gate):
         def by_namespace(kind: str, name: str) -> dict[str, Obj]:
             found = client.list("v1", kind, fields=f"metadata.name={name}")
             return {namespace_of(obj): obj for obj in found}
-
-        def amounts(limits: Obj) -> Obj:
-            return {name: parse_quantity(amount) for name, amount in limits.items()}
 
         accounts = by_namespace("ServiceAccount", "default-editor")
         quotas = by_namespace("ResourceQuota", "kf-resource-quota")

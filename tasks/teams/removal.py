@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from mlrack.component import Loss, Rules
 from mlrack.kube.names import COMPONENT, KEEP
-from mlrack.kube.objects import Obj, Ref, annotations, dig, labels, name_of, namespace_of, owners
+from mlrack.kube.objects import Obj, Ref, annotations, dig, labels, name_of, namespace_of
 from mlrack.kube.ownership import is_ours
 from mlrack.kube.record import Entry
 from mlrack.site import Site
 from mlrack.tasks.common.edits import Edit, deleting, patching
 from mlrack.tasks.kueue.lifecycle import GROUP, queue_users
 
-from .profiles import NOBODY, OWNER_BINDING, live_profiles, owner_note
+from .profiles import NOBODY, OWNER_BINDING, goes_with_profile, live_profiles, owner_note
 from .quotas import GPU_LIMIT
 from .roles import FROM_ROSTER, RBAC, WHOLE_TEAM, memberships
 
@@ -80,7 +80,7 @@ def _disown(site: Site, profile: Obj, bindings: list[Obj]) -> Iterator[Edit]:
 
 
 def _granted_by_others(binding: Obj) -> bool:
-    return not (is_ours(binding) or any(owner["kind"] == "Profile" for owner in owners(binding)))
+    return not (is_ours(binding) or goes_with_profile(binding))
 
 
 def _stop_queues(site: Site, names: set[str]) -> Iterator[Edit]:

@@ -14,7 +14,7 @@ from mlrack.tasks.gpu_operator.placement import placed
 from .lifecycle import TrainerV1Rules
 
 NAMESPACE = "kubeflow"
-_OPERATOR = "training-operator"
+_OPERATOR = TrainerV1Rules.main
 _LOCATION = ComponentLocation(NAMESPACE, (_OPERATOR,), ("PyTorchJob", "TFJob"))
 
 

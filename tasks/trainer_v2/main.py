@@ -19,7 +19,7 @@ from mlrack.tasks.volcano.main import PRIORITY_CLASS
 from .lifecycle import TrainerV2Rules
 
 NAMESPACE = "kubeflow-system"
-_MANAGER = "kubeflow-trainer-controller-manager"
+_MANAGER = TrainerV2Rules.main
 _SHARED_MEMORY = "mlrack-shm"
 _SOURCES = ("trainer-v2", "trainer-v2-runtimes")
 _KINDS = ("TrainJob", "ClusterTrainingRuntime", "JobSet")
