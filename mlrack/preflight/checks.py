@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.errors import MlrackError, Problem, ProblemsError, caution
 from mlrack.kube.objects import dig
 from mlrack.lifecycle import adoption, report, upgrade
 from mlrack.preflight import HostCheck, cluster, host_checks, neighbours, slips
@@ -39,7 +39,7 @@ def host_problems(site: Site, checks: Sequence[HostCheck]) -> Iterator[Problem]:
         for path, reason in facts.unreadable.items() if "gpu_nodes" in machine.groups else ():
             if not any(path in problem.cause for problem in found):
                 remedy = "What depends on it counts as unknown. Make it readable for root."
-                yield Problem(machine.name, f"Cannot read {path}: {reason}.", remedy, True)
+                yield caution(machine.name, f"Cannot read {path}: {reason}.", remedy)
 
 
 def new_host_problems(run: Run) -> list[Problem]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mlrack.errors import Problem
-from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS
+from mlrack.kube.names import COMPONENT, WEBHOOK_CONFIGURATIONS, WORKLOADS
 from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, namespace_of, select
 from mlrack.kube.selectors import matches
 from mlrack.kube.serving import with_ready_pods
@@ -12,7 +12,7 @@ from mlrack.site import Site
 
 _API = "admissionregistration.k8s.io/v1"
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
-_POD_MAKERS = ("Deployment", "DaemonSet", "StatefulSet", "Job")
+_POD_MAKERS = WORKLOADS | {"Job"}
 
 
 class _Write(NamedTuple):

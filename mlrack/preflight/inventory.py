@@ -35,8 +35,11 @@ def _is_node(run: Run, host: Host) -> bool:
         host.data.get("node_name"),
     }
     names.add(host.name.partition(".")[0])
-    return any(
-        name_of(node) in names
-        or any(each["address"] in names for each in dig(node, "status", "addresses", default=[]))
-        for node in run.site.nodes
-    )
+    return not names.isdisjoint(run.site.live.once(("node names",), lambda: _node_names(run)))
+
+
+def _node_names(run: Run) -> set[str]:
+    """With their addresses."""
+    nodes = run.site.nodes
+    addresses = (each for node in nodes for each in dig(node, "status", "addresses", default=[]))
+    return {*map(name_of, nodes), *(each["address"] for each in addresses)}

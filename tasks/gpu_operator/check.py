@@ -7,7 +7,17 @@ from mlrack.kube import parallel
 from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.gates import Gone
-from mlrack.kube.objects import Obj, Ref, condition, dig, digest, is_deleted, is_true, name_of
+from mlrack.kube.objects import (
+    Obj,
+    Ref,
+    condition,
+    dig,
+    digest,
+    is_deleted,
+    is_true,
+    labels,
+    name_of,
+)
 from mlrack.kube.pods import UNFINISHED, has_ended, pod_trouble
 from mlrack.kube.wait import Gate, Pending, WaitFailed
 from mlrack.run import Run
@@ -133,7 +143,7 @@ class GpuCheck(Step):
     def _free(self, nodes: list[GpuNode]) -> dict[str, str]:
         """Node -> the resource to ask for, which is empty while the node offers none."""
         running = self._site.live.list("v1", "Pod", fields=UNFINISHED) if nodes else []
-        theirs = [each for each in running if LABEL not in each["metadata"].get("labels", {})]
+        theirs = [each for each in running if LABEL not in labels(each)]
         free = devices.free_gpus([node.obj for node in nodes], theirs)
         due = {}
         for node in nodes:
@@ -238,8 +248,8 @@ def _lacks_gpu(found: Obj) -> bool:
 def _setup(site: Site, setup: GpuSetup, node: GpuNode) -> dict[str, str]:
     """What a result holds for. An empty value is one that is not known now."""
     driver, installed = setup.version_for(node), dig(setup.live_spec, "driver", "version")
-    if not setup.per_group and driver != installed and driver_users(site, driver):
-        driver = driver if site.settings.disrupt_jobs else str(installed or "")  # It is held back.
+    if not setup.per_group and driver != installed and _is_held_back(site, driver):
+        driver = str(installed or "")
     if setup.from_host("driver", node):
         driver = node.facts.driver_version if node.facts else ""
     return {
@@ -249,6 +259,11 @@ def _setup(site: Site, setup: GpuSetup, node: GpuNode) -> dict[str, str]:
         "driver": driver,
         "loaded": node.labels.get(LOADED_DRIVER, ""),
     }
+
+
+def _is_held_back(site: Site, driver: str) -> bool:
+    users = site.live.once(("driver users", driver), lambda: driver_users(site, driver))
+    return bool(users) and not site.settings.disrupt_jobs
 
 
 def _still_holds(then: dict[str, str] | None, now: dict[str, str]) -> bool:

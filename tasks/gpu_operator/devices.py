@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
+from mlrack.kube.nodes import taints
 from mlrack.kube.objects import Obj, dig, is_true, name_of
 from mlrack.kube.pods import has_ended
 from mlrack.kube.quantity import parse_quantity
@@ -37,7 +38,7 @@ def why_closed(node: Obj) -> str:
         return "it is down"
     if dig(node, "spec", "unschedulable"):
         return "it is cordoned"
-    for taint in dig(node, "spec", "taints", default=[]):
+    for taint in taints(node):
         if taint["effect"] == "NoExecute":
             return f"it has the taint {taint['key']}:NoExecute"
     return ""

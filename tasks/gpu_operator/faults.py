@@ -29,6 +29,7 @@ from .upgrades import UPGRADE_STATE, stopped_upgrade, upgrade_step
 # The operator takes up a change of its policy or of a label within seconds, but may notice a
 # driver pod's recovery only on its round, every two minutes.
 _REACTION, _ROUND = 10, 150
+_NO_START = ("FailedCreatePodSandBox", "FailedMount")
 _HOST_REMEDY = "Check that `nvidia-smi` works on that host."
 
 
@@ -116,8 +117,8 @@ class OperatorFaults:
             return fault
         # Such as a runtime handler that the toolkit should have added. A pull has no warning.
         if dig(pod, "status", "phase") == "Pending" and operand(pod) in (TOOLKIT, VALIDATOR):
-            for event in events_of(self._client, pod)[-1:]:
-                if event.get("reason") in ("FailedCreatePodSandBox", "FailedMount"):
+            for event in events_of(self._client, pod)[-1:] if uid in self._stumbled else ():
+                if event.get("reason") in _NO_START:
                     return Fault((uid, "sandbox"), f"pod {name} cannot start: {event['message']}")
         return None
 
@@ -137,6 +138,15 @@ class OperatorFaults:
     @cached_property
     def daemon_sets(self) -> list[Obj]:
         return self._client.list("apps/v1", "DaemonSet", NAMESPACE)
+
+    @cached_property
+    def _stumbled(self) -> set[str]:
+        """The UIDs of the pods that have ever failed to start. Others' events need not be read."""
+        return {
+            dig(event, "involvedObject", "uid")
+            for reason in _NO_START
+            for event in self._client.list("v1", "Event", NAMESPACE, fields=f"reason={reason}")
+        }
 
     @cached_property
     def _all_pods(self) -> list[Obj]:

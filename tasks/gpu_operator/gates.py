@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mlrack.errors import some
 from mlrack.kube.client import Client
+from mlrack.kube.nodes import taints
 from mlrack.kube.objects import (
     Obj,
     annotations,
@@ -26,7 +27,7 @@ from .drivers import DRIVER_API
 from .faults import OperatorFaults, reconcile_error
 from .keys import MIG_CONFIG, MIG_OFF, MIG_STATE, PLUGIN_CONFIG, STAMP_ANNOTATION, VENDOR_LABELS
 from .nodes import NAMESPACE, GpuNode, all_nodes, excuses, gpu_nodes, is_surveyed
-from .operands import DRIVER, VALIDATOR, holding_up, operand
+from .operands import DRIVER, PLUGIN, VALIDATOR, holding_up, operand
 from .setup import POLICY_API, GpuSetup, env_of, is_paused, live_policy
 from .sharing import CONFIG_PREFIX, mig_resource, replicas_of
 from .upgrades import stopped_upgrade, upgrade_step
@@ -174,8 +175,7 @@ def _unready(policy: Obj, *, lenient: bool) -> str:
 
 
 def _shortfall(node: GpuNode, spec: Obj) -> Pending | None:
-    taints = {taint["key"] for taint in dig(node.obj, "spec", "taints", default=[])}
-    if not is_true(node.obj, "Ready") or _NOT_READY in taints:
+    if not is_true(node.obj, "Ready") or any(t["key"] == _NOT_READY for t in taints(node.obj)):
         return Pending("is not Ready, as while its container runtime restarts")
     layout, state = node.labels.get(MIG_CONFIG, MIG_OFF), node.labels.get(MIG_STATE)
     if state == "failed" and layout != MIG_OFF:
@@ -246,11 +246,11 @@ def _is_stale(daemon_set: Obj, spec: Obj) -> bool:
         images = [container["image"] for container in template["spec"]["containers"]]
         if not any(str(spec["driver"]["version"]) in image for image in images):
             return True
-    if name == "nvidia-operator-validator" and (stamp := env_of(spec, "validator").get(STAMP)):
+    if name == VALIDATOR and (stamp := env_of(spec, "validator").get(STAMP)):
         variables = template["spec"]["containers"][0].get("env") or []
         if {"name": STAMP, "value": stamp} not in variables:
             return True
-    if name == "nvidia-device-plugin-daemonset":
+    if name == PLUGIN:
         volumes = template["spec"].get("volumes") or []
         mounted = {dig(volume, "configMap", "name", default="") for volume in volumes}
         wanted = {dig(spec, "devicePlugin", "config", "name", default="")}

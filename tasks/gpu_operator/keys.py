@@ -1,6 +1,8 @@
 """The labels and annotations on nodes that the operator, its operands and mlrack go by."""
 
 NFD_PREFIX = "feature.node.kubernetes.io/"
+#: How the labels start that the operator and feature discovery give.
+THEIR_PREFIXES = ("nvidia.com/", NFD_PREFIX)
 #: The operator takes a node for a GPU node by these three labels alone.
 VENDOR_LABELS = tuple(f"{NFD_PREFIX}pci-{kind}10de.present" for kind in ("", "0300_", "0302_"))
 DEPLOY_DRIVER = "nvidia.com/gpu.deploy.driver"

@@ -10,6 +10,7 @@ from mlrack.lifecycle.programs import container_running
 from mlrack.preflight.neighbours import harmless
 from mlrack.site import Site
 
+from .keys import THEIR_PREFIXES
 from .nodes import all_nodes, gpu_nodes, names_of
 from .sharing import all_entries
 
@@ -56,7 +57,7 @@ def _judge(part: str, title: str, site: Site, workload: Obj, ours: list[Obj]) ->
 
 
 def _is_given(label: str) -> bool:
-    return label.startswith(("nvidia.com/", "feature.node.kubernetes.io/"))
+    return label.startswith(THEIR_PREFIXES)
 
 
 def _offers_nvidia_gpus(workload: Obj) -> bool:

@@ -10,8 +10,8 @@ from mlrack.kube.objects import Obj, condition, dig, is_true, labels
 from mlrack.site import Member, Site
 from mlrack.tasks.common.marks import read_note
 
-from .devices import gpu_resources
-from .keys import NFD_PREFIX, NOTE, VENDOR_LABELS
+from .devices import GPU, gpu_resources
+from .keys import DEPLOY_DRIVER, NFD_PREFIX, NOTE, VENDOR_LABELS
 
 NAMESPACE = "gpu-operator"
 _RESTART_TIME = timedelta(minutes=2)
@@ -76,6 +76,11 @@ def is_surveyed(node: GpuNode) -> bool:
     return any(key.startswith(NFD_PREFIX) for key in node.labels)
 
 
+def admits_driver(node: Obj) -> bool:
+    """Whether its label lets the operator's driver on."""
+    return labels(node).get(DEPLOY_DRIVER, "true") == "true"
+
+
 def absence(node: GpuNode) -> str:
     """Why the run does nothing on the node; empty where it does."""
     state = drain_state(node.obj)
@@ -106,7 +111,7 @@ def excuses(nodes: list[GpuNode], policy_spec: Obj) -> dict[str, str]:
 
 
 def _barring_taint(node: GpuNode, policy_spec: Obj) -> str:
-    own = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    own = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
     tolerations = dig(policy_spec, "daemonsets", "tolerations") or own
     keys = (t["key"] for t in barring(taints(node.obj)) if not tolerates(tolerations, t))
     return str(next(keys, ""))

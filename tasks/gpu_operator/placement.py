@@ -3,10 +3,10 @@
 from weakref import WeakKeyDictionary
 
 from mlrack.kube.names import COMPONENT, WORKLOADS
-from mlrack.kube.nodes import barring
+from mlrack.kube.nodes import barring, local_volumes
 from mlrack.kube.objects import Obj, Ref, dig, ensure, labels, namespace_of
 from mlrack.site import Member, Site
-from mlrack.stack.stranded import claim_of, volumes_on
+from mlrack.stack.stranded import claim_of
 from mlrack.tasks.common.marks import coming, tolerations_for
 
 from .nodes import GpuNode, all_nodes, has_gpu, is_surveyed
@@ -44,10 +44,12 @@ def _tolerations(site: Site, workload: Obj) -> list[Obj]:
         return everywhere
     names = [dig(each, "persistentVolumeClaim", "claimName") for each in spec.get("volumes") or []]
     claims = {Ref("", "PersistentVolumeClaim", namespace_of(workload), name) for name in names}
-    homes = (n for n in nodes if n.obj and claims & set(map(claim_of, volumes_on(site, n.obj))))
+    volumes = site.live.list("v1", "PersistentVolume") if any(names) else []
+    own = [volume for volume in volumes if claim_of(volume) in claims]
+    homes = (node for node in nodes if node.obj and local_volumes(own, node.obj))
     live = {Ref.of(o): o for o in site.live.list("apps/v1", "Deployment")}.get(Ref.of(workload))
     had = dig(live, "spec", "template", "spec", "tolerations", default=[])
-    needed = tolerations_for(homes if any(names) else (), present)
+    needed = tolerations_for(homes, present)
     return [each for each in everywhere if each in needed or each in had]
 
 

@@ -89,7 +89,10 @@ class Rollout(Step):
         while True:
             site.cluster.expire()
             setup = GpuSetup(site)
-            if node := next((n for n in self._reachable(setup) if n.name not in tried), None):
+            left = (n for n in self._reachable(setup) if n.name not in tried)
+            # Busy nodes are passed over in one look at the cluster.
+            ready = (n for n in left if TURN in annotations(n.obj) or not _held(site, n))
+            if node := next(ready, None):
                 tried.add(node.name)
                 # One whose turn has begun has not passed, and so no other may follow.
                 if not self._take_turn(setup, node) and TURN in annotations(node.obj):

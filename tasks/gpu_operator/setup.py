@@ -19,7 +19,7 @@ from mlrack.sources.request import read_values
 from mlrack.stack.patches import apply_patches
 
 from .keys import DEPLOY_DRIVER, DEPLOY_TOOLKIT, DRIVER_VERSION, LOADED_DRIVER
-from .nodes import GpuNode, all_nodes, gpu_nodes
+from .nodes import GpuNode, admits_driver, all_nodes, gpu_nodes
 from .support import CDI_SINCE, operator_line
 
 Software = Literal["driver", "toolkit"]
@@ -78,7 +78,8 @@ def is_paused(policy_spec: Obj) -> bool:
 
 def chart_value(site: Site, *keys: str) -> Any:
     """What the user set under these keys in `gpu_operator_values`, or None."""
-    return dig(read_values(site.settings.gpu_operator_values), *keys)
+    given = site.settings.gpu_operator_values  # It may be a file, and is asked for each node.
+    return dig(site.live.once(("gpu values",), lambda: read_values(given)), *keys)
 
 
 def env_of(spec: Obj, part: str) -> dict[str, str]:
@@ -170,7 +171,7 @@ class GpuSetup:
 
     def installs_driver_on(self, node: GpuNode) -> bool:
         # The operator leaves a node alone on which it has found a driver.
-        found = node.facts.driver == "host" if node.facts else _has_opted_out(node)
+        found = node.facts.driver == "host" if node.facts else not admits_driver(node.obj)
         return not found and not self.from_host("driver", node)
 
     def mode(self, part: Software, node: GpuNode | None = None) -> str:
@@ -298,10 +299,6 @@ def containerd_paths(node: GpuNode) -> dict[str, str]:
         return bundled | ({_CONFIG: found.config_path} if node.flavour == "k3s" else {})
     paths = {_SOCKET: found.socket} if found.socket != usual.socket else {}
     return paths | ({_CONFIG: found.config_path} if found.config_path != usual.config_path else {})
-
-
-def _has_opted_out(node: GpuNode) -> bool:
-    return node.labels.get(DEPLOY_DRIVER, "true") != "true"
 
 
 def _dump_misleads(containerd: Containerd) -> bool:

@@ -165,18 +165,23 @@ def _conflicts(site: Site, entry: GpuSharing) -> Iterator[tuple[str, str]]:
 
 
 def _unknown_names(site: Site, entry: GpuSharing, subject: str) -> Iterator[Problem]:
-    nodes = all_nodes(site)
-    if missing := sorted(set(entry.nodes) - {node.name for node in nodes}):
+    names, groups = site.live.once(("names and groups",), lambda: _names_and_groups(site))
+    if missing := sorted(set(entry.nodes) - names):
         cause = f"The cluster has no node {', '.join(missing)}."
         yield Problem(subject, cause, "Use the names that `kubectl get nodes` shows.")
-    groups = {group for machine in site.machines for group in machine.groups}
-    groups.update(group for node in nodes if not node.machine for group in node.noted("groups"))
     if entry.group is not None and entry.group not in groups:
         yield Problem(
             subject,
             f"No node of the inventory is in the group {entry.group!r}.",
             "Correct the name, or choose the nodes with `nodes` or `node_labels`.",
         )
+
+
+def _names_and_groups(site: Site) -> tuple[set[str], set[str]]:
+    nodes = all_nodes(site)
+    groups = {group for machine in site.machines for group in machine.groups}
+    groups.update(group for node in nodes if not node.machine for group in node.noted("groups"))
+    return {node.name for node in nodes}, groups
 
 
 def _resource(site: Site, entry: GpuSharing) -> str | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mlrack.kube.objects import Obj, dig, labels
 
-from .keys import DEPLOY_DRIVER
+from .nodes import admits_driver
 
 UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 UPGRADE_SKIP = "nvidia.com/gpu-driver-upgrade.skip"
@@ -12,11 +12,10 @@ UPGRADE_SKIP = "nvidia.com/gpu-driver-upgrade.skip"
 
 def upgrade_step(node: Obj, policy_spec: Obj) -> str:
     """How far the operator is with changing the node's driver; empty where it is not at it."""
-    driver, found = policy_spec.get("driver") or {}, labels(node)
+    driver = policy_spec.get("driver") or {}
     off = False in (driver.get("enabled"), dig(driver, "upgradePolicy", "autoUpgrade"))
-    managed = not off and found.get(DEPLOY_DRIVER, "true") == "true"
-    step = found.get(UPGRADE_STATE, "")
-    return step if managed and step != "upgrade-done" else ""
+    step = labels(node).get(UPGRADE_STATE, "")
+    return step if not off and admits_driver(node) and step != "upgrade-done" else ""
 
 
 class StoppedUpgrade(NamedTuple):

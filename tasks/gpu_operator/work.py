@@ -1,15 +1,16 @@
 """The pods that stand on the driver, and on each node's GPU layout."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from mlrack.component import unfinished_pods
 from mlrack.kube.objects import Obj, containers, dig, namespace_of
-from mlrack.site import Site
+from mlrack.site import Member, Site
 
 from .devices import GPU, MIG_PREFIX
-from .keys import DEPLOY_DRIVER, LOADED_DRIVER, MIG_CONFIG, MIG_OFF, PLUGIN_CONFIG
-from .nodes import NAMESPACE, GpuNode, all_nodes, gpu_nodes
+from .keys import LOADED_DRIVER, MIG_CONFIG, MIG_OFF, PLUGIN_CONFIG
+from .nodes import NAMESPACE, GpuNode, admits_driver, all_nodes, gpu_nodes
 from .setup import live_policy
 from .sharing import UNSHARED, mig_strategy, sharing_labels
 
@@ -32,7 +33,7 @@ def driver_users(site: Site, unless_loaded: str | None = None) -> list[Obj]:
     """The pods on the operator's own driver, but for those where it has that version."""
     if dig(live_policy(site), "spec", "driver", "enabled") is False:
         return []
-    nodes = (node for node in all_nodes(site) if node.labels.get(DEPLOY_DRIVER, "true") == "true")
+    nodes = (node for node in all_nodes(site) if admits_driver(node.obj))
     return pods_on(site, [n for n in nodes if n.labels.get(LOADED_DRIVER, "") != unless_loaded])
 
 
@@ -48,16 +49,21 @@ def held_layouts(site: Site) -> dict[str, list[Obj]]:
     A node stays held for the whole run, since its labels and the plugin's config must agree.
     """
     held = _held.setdefault(site, {})
-    if site.settings.disrupt_jobs:
-        return held
-    for node in gpu_nodes(site):
-        if node.settings and node.name not in held and gets_new_layout(site, node):
-            # A new layout may rest on a new strategy, which is one for all nodes.
-            strategy = dig(live_policy(site), "spec", "mig", "strategy")
-            others = mig_users(site) if strategy != mig_strategy(site) else []
-            if pods := pods_on(site, [node]) or others:
-                held[node.name] = pods
+    if not site.settings.disrupt_jobs:
+        site.live.once(("held layouts",), lambda: _hold_busy_nodes(site, held))
     return held
+
+
+def _hold_busy_nodes(site: Site, held: dict[str, list[Obj]]) -> None:
+    nodes = (node for node in gpu_nodes(site) if node.settings and node.name not in held)
+    if not (changing := [node for node in nodes if gets_new_layout(site, node)]):
+        return
+    # A new layout may rest on a new strategy, which is one for all nodes.
+    strategy = dig(live_policy(site), "spec", "mig", "strategy")
+    others = mig_users(site) if strategy != mig_strategy(site) else []
+    for node in changing:
+        if pods := pods_on(site, [node]) or others:
+            held[node.name] = pods
 
 
 def gets_new_layout(site: Site, node: GpuNode) -> bool:
@@ -66,7 +72,7 @@ def gets_new_layout(site: Site, node: GpuNode) -> bool:
     return any(node.labels.get(key, LAYOUT[key]) != wanted.get(key, LAYOUT[key]) for key in ours)
 
 
-def pods_on(site: Site, nodes: list[GpuNode]) -> list[Obj]:
+def pods_on(site: Site, nodes: Iterable[Member]) -> list[Obj]:
     def index() -> dict[str, list[Obj]]:
         by_node = defaultdict(list)
         for pod in gpu_pods(site):

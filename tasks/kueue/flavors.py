@@ -16,7 +16,7 @@ from mlrack.site import Site
 from mlrack.tasks.common.marks import coming, tolerations_for
 from mlrack.tasks.common.node_patches import relabelling
 from mlrack.tasks.gpu_operator.devices import gpu_resources
-from mlrack.tasks.gpu_operator.keys import NFD_PREFIX
+from mlrack.tasks.gpu_operator.keys import THEIR_PREFIXES
 from mlrack.tasks.gpu_operator.nodes import GpuNode, absence, all_nodes, has_gpu
 from mlrack.tasks.gpu_operator.setup import live_policy
 from mlrack.tasks.gpu_operator.sharing import STABLE_LABELS, unstable_labels
@@ -108,7 +108,7 @@ def may_yet_get(site: Site, name: str) -> list[GpuNode]:
     """The nodes that the GPU Operator's labels may yet give that flavor."""
     flavor = pools(site)[name].flavor
     by_model = flavor not in site.settings.named_flavors and name != CPU
-    by_their_label = any(key.startswith(("nvidia.com/", NFD_PREFIX)) for key in flavor.node_labels)
+    by_their_label = any(key.startswith(THEIR_PREFIXES) for key in flavor.node_labels)
     return models_to_come(site) if by_model or by_their_label else []
 
 

@@ -28,7 +28,7 @@ _TRAINER_V1 = [f"kubeflow.org/{name}job" for name in ("pytorch", "tf", "paddle",
 UNCOUNTED = ["ephemeral-storage", "hugepages-", "rdma/"]
 # A borrowed job gives way only where that makes the teams' shares more even.
 _TAKING_BACK = ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
-_MANAGER = "kueue-controller-manager"
+_MANAGER = KueueRules.main
 KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
 LOCATION = ComponentLocation(NAMESPACE, (_MANAGER,), KINDS)
 
