@@ -31,7 +31,7 @@ class _Rules(Rules):
 def install(site: Site) -> None:
     preflight.check(_absent_nodes, site)
     if site.machines:  # A host that has joined again, or has left the inventory, is forgotten.
-        site.remember(RETIRED, site.retired or None)
+        site.remember(RETIRED, sorted(site.retired) or None)
     kubernetes.after("gpu_operator")  # A returning node needs its driver.
     kubernetes.run(FinishDrains(site))
     kubernetes.run(FinishReturns(site))

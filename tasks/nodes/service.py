@@ -17,7 +17,8 @@ from mlrack.tasks.gpu_operator.check import GpuCheck
 from mlrack.tasks.gpu_operator.gates import NodeServes
 from mlrack.tasks.gpu_operator.keys import TURN
 from mlrack.tasks.gpu_operator.nodes import GpuNode, absence, all_nodes, gpu_nodes
-from mlrack.tasks.gpu_operator.work import gpu_pods
+from mlrack.tasks.gpu_operator.setup import live_policy
+from mlrack.tasks.gpu_operator.work import pods_on
 
 from .marking import host_name
 
@@ -34,7 +35,7 @@ def work_on(site: Site, node: Member) -> list[Obj]:
     """What a drain waits for. Other pods are services, which start again elsewhere."""
     if site.settings.disrupt_jobs:
         return []
-    with_gpus = set(map(Ref.of, gpu_pods(site)))
+    with_gpus = set(map(Ref.of, pods_on(site, [node])))
     pods = (pod for pod in leaving(site.cluster, node.name) if not is_deleted(pod))
     work = [pod for pod in pods if not workload_of(pod) or Ref.of(pod) in with_gpus]
     # A pipeline that runs on another node still needs its database.
@@ -91,7 +92,9 @@ class FinishReturns(Step):
 
     def execute(self) -> None:
         site = self._site
-        with_gpus = {node.name for node in gpu_nodes(site) if site.enabled("gpu_operator")}
+        # A deploy.py may leave the operator out, whatever its setting says.
+        has_operator = site.enabled("gpu_operator") and live_policy(site)
+        with_gpus = {node.name for node in gpu_nodes(site) if has_operator}
         for node in self._due():
             try:
                 if node.name in with_gpus:
