@@ -4,10 +4,11 @@ import atexit
 import gc
 import sys
 import warnings
+from copy import copy
 from functools import cache
 from pathlib import Path
 from traceback import walk_stack, walk_tb
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlrack.errors import MlrackError
@@ -126,9 +127,20 @@ def tune_interpreter() -> None:
 
 @cache
 def tune_pyinfra() -> None:
-    """What it works out anew for each operation and host, though the answer never changes."""
+    """Spares it work that it does anew for each operation and host."""
     from pyinfra.api import arguments, connectors, util
 
+    def pop_global_arguments(state: Any, host: Any, kwargs: dict[str, Any]) -> Any:
+        """It asks the host's data for each of forty names, and each miss searches all groups."""
+        data = host.data.dict()
+        given = {name: copy(data[name]) for name in arguments.all_argument_meta.keys() & data}
+        view: Any = SimpleNamespace(
+            data=SimpleNamespace(**given), current_deploy_kwargs=host.current_deploy_kwargs
+        )
+        return arguments.pop_global_arguments(state, view, kwargs)
+
+    for caller in ("deploy", "operation"):  # The package hides these modules behind functions.
+        vars(sys.modules[f"pyinfra.api.{caller}"])["pop_global_arguments"] = pop_global_arguments
     arguments.all_global_arguments = cache(arguments.all_global_arguments)
     vars(connectors)["entry_points"] = cache(vars(connectors)["entry_points"])
     # It wants only each frame's file and line, and `inspect` would look up the source as well.

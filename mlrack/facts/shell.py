@@ -63,9 +63,8 @@ def _escalation(host: "Host") -> dict[str, Any]:
     """The user's own way to become root, from pyinfra's options and host data; else sudo."""
     from pyinfra.api.arguments import auth_argument_meta
 
-    given = {
-        k: host.data.get(k) or v.default(host.state.config) for k, v in auth_argument_meta.items()
-    }
+    data, config = host.data.dict(), host.state.config
+    given = {key: data.get(key) or meta.default(config) for key, meta in auth_argument_meta.items()}
     chosen = {key: value for key, value in given.items() if value}
     return chosen if any(key in chosen for key in _ESCALATIONS) else {**chosen, "_sudo": True}
 

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 PROGRAMS = (
@@ -16,6 +17,7 @@ PROGRAMS = (
 )
 
 
+@cache
 def find_program(name: str) -> str | None:
     return shutil.which(name, path=f"/usr/bin:/bin:/usr/sbin:/sbin:{os.environ.get('PATH', '')}")
 
