@@ -86,6 +86,10 @@ class Site:
     def nodes(self) -> list[Obj]:
         return self.live.list("v1", "Node")
 
+    def node(self, name: str) -> Obj | None:
+        by_name = self.live.once(("nodes by name",), lambda: {name_of(n): n for n in self.nodes})
+        return by_name.get(name)
+
     def members(self, nodes: list[Obj] | None = None) -> list[Member]:
         """By name. An inventory that does not list the machines for jobs speaks for all."""
         if not (nodes := self.nodes if nodes is None else nodes):
@@ -144,6 +148,11 @@ class Site:
     def remember(self, key: str, value: Any) -> None:
         """Note JSON data, or None to forget. It is stored with the record's next write."""
         self._notes[key] = value
+
+    def forget(self, key: str, name: str) -> None:
+        """Drop one entry of a note that is a dict."""
+        rest = {other: value for other, value in (self.recall(key) or {}).items() if other != name}
+        self.remember(key, rest or None)
 
     def with_notes(self, record: Record) -> Record:
         notes = {**record.notes, **self._notes}

@@ -20,6 +20,7 @@ from mlrack.run import RETIRED, Run
 from mlrack.run.guard import job_names
 from mlrack.settings.types import suggest
 from mlrack.site import Member, Site
+from mlrack.tasks.common import capacity
 from mlrack.tasks.nodes import departure, service
 
 
@@ -100,6 +101,8 @@ def retire(inventory: str, node: str, data: tuple[str, ...], yes: bool) -> None:
                 site.remember(RETIRED, sorted({*site.retired, member.machine.name}))
                 site.save(site.record)
             site.cluster.delete(member.obj)
+            site.forget(capacity.NOTE, member.name)
+            site.save(site.record)
             run.changes.setdefault("nodes", []).append(Change("delete", f"Node/{member.name}"))
     click.secho(f"{node} is retired.", bold=True)
     click.echo(

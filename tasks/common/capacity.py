@@ -12,7 +12,7 @@ from mlrack.site import Site
 
 Totals = dict[str, Decimal]
 
-_NOTE = "gpu_capacity"
+NOTE = "gpu_capacity"
 
 
 def capacity(site: Site, nodes: Iterable[Obj] | None = None) -> Totals:
@@ -33,7 +33,7 @@ def capacity(site: Site, nodes: Iterable[Obj] | None = None) -> Totals:
 
 
 def known_gpus(site: Site, node: Obj) -> dict[str, str]:
-    return site.live.once((_NOTE,), lambda: _gpus_by_node(site)).get(name_of(node), {})
+    return site.live.once((NOTE,), lambda: _gpus_by_node(site)).get(name_of(node), {})
 
 
 def as_quantities(totals: Mapping[str, Decimal]) -> dict[str, str]:
@@ -49,7 +49,7 @@ def as_quantities(totals: Mapping[str, Decimal]) -> dict[str, str]:
 
 def _gpus_by_node(site: Site) -> dict[str, dict[str, str]]:
     """A node reports no GPUs while it or its device plugin restarts: what it last had counts."""
-    last = site.recall(_NOTE) or {}
+    last = site.recall(NOTE) or {}
     found = {}
     for node in site.nodes:
         name, reported = name_of(node), dig(node, "status", "capacity", default={})
@@ -58,5 +58,5 @@ def _gpus_by_node(site: Site) -> dict[str, dict[str, str]]:
         emptied = is_true(node, "Ready") and labels(node).get("nvidia.com/gpu.present") == "false"
         if gpus := now or (None if emptied else last.get(name)):
             found[name] = gpus
-    site.remember(_NOTE, found or None)
+    site.remember(NOTE, found or None)
     return found

@@ -96,6 +96,7 @@ def test_a_drain_waits_for_jobs_and_budgets_and_retire_deletes_an_empty_node(dep
     assert "gpu-3 is retired" in node(deployed, "retire", "gpu-3", disrupt_jobs=True)
 
     assert not client.get("v1", "Node", "gpu-3") and not client.reread(job)
+    assert plan(deployed) == []
     assert "@sandbox/gpu-3 is retired. Take it out" in converge(deployed).output
     assert gpu_quota(client) == {"gpu": 8}
     writes = mlrack_writes(deployed)
