@@ -71,12 +71,14 @@ class Run(BaseStateCallback):
         #: None for a run that is to leave no trace.
         self.logbook: Logbook | None = Logbook()
         self._executing = False
+        self._listed_changes: set[tuple[str, str, str]] = set()
         self._surveyed = [self.settings.local_path_folder]
         self._changed_hosts: set[Host] = set()
         self._excused: set[str] = set()
         self.site = self._open_site(need_cluster)
         self._excuse_absent_hosts(returning)
         self._machines = {machine.name: machine for machine in self.site.machines}
+        self._places = {name: place for place, name in enumerate(self._machines)}
         state.add_callback_handler(self)
         Run._current = self
 
@@ -130,7 +132,7 @@ class Run(BaseStateCallback):
         self._changed_hosts.difference_update(due)
         for host, facts in zip(due, self._survey(due), strict=True):
             self._machines[host.name] = replace(self._machines[host.name], facts=facts)
-            self.site.machines[:] = self._machines.values()
+            self.site.machines[self._places[host.name]] = self._machines[host.name]
 
     def expire(self, hosts: Iterable[Host] = ()) -> None:
         """The cluster, and these hosts, may have changed."""
@@ -188,7 +190,7 @@ class Run(BaseStateCallback):
 
     def begin_executing(self) -> None:
         if self.state.is_executing and not self._executing:
-            self._executing, self.changes = True, {}
+            self._executing, self.changes, self._listed_changes = True, {}, set()
             if self.state.check_for_changes:  # The question may have stood for long.
                 self.expire()
 
@@ -196,9 +198,10 @@ class Run(BaseStateCallback):
         """Show what an operation is about to do or, with --dry, would do."""
         self.begin_executing()
         self.proposing.add(ctx_host.get().current_op_hash)
-        listed = self.changes.setdefault(heading, []) if changes else []
-        shown = {(change.action, change.subject) for change in listed}
-        listed += [change for change in changes if (change.action, change.subject) not in shown]
+        new = [c for c in changes if (heading, c.action, c.subject) not in self._listed_changes]
+        if new:
+            self.changes.setdefault(heading, []).extend(new)
+            self._listed_changes.update((heading, c.action, c.subject) for c in new)
         creates = sum(change.action == "create" for change in changes)
         if self._executing and creates > _NAMED_CREATES and not self.state.config.DIFF:
             others = [change for change in changes if change.action != "create"]

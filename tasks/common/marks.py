@@ -79,12 +79,21 @@ def coming(node: Member) -> Marks:
 
 def tolerations_for(nodes: Iterable[Member], present: Iterable[Obj] = ()) -> list[Obj]:
     """`present`, and what else a pod needs for our taints and the usual GPU one on these nodes."""
-    needed = {}
+    return tolerating(taints_to_tolerate(nodes), present)
+
+
+def taints_to_tolerate(nodes: Iterable[Member]) -> list[Obj]:
+    """Each of them once."""
+    found: dict[tuple[str, str | None, str], Obj] = {}
     for node in nodes:
         usual = (t for t in coming(node).taints if (t["key"], t["effect"]) == (GPU, "NoSchedule"))
         for taint in (*usual, *declared(node).taints):
-            if not tolerates(present, taint):
-                needed[taint["key"], taint["effect"]] = True
+            found[taint["key"], taint.get("value"), taint["effect"]] = taint
+    return list(found.values())
+
+
+def tolerating(found: Iterable[Obj], present: Iterable[Obj]) -> list[Obj]:
+    needed = {(taint["key"], taint["effect"]) for taint in found if not tolerates(present, taint)}
     added = ({"key": key, "operator": "Exists", "effect": effect} for key, effect in sorted(needed))
     return [*present, *added]
 

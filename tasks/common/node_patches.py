@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from mlrack.component import Step
 from mlrack.kube.changes import Change, FieldChange
 from mlrack.kube.objects import Obj, dig, name_of
+from mlrack.kube.parallel import each
 from mlrack.kube.transport import ApiError
 from mlrack.site import Site
 
@@ -23,19 +24,22 @@ class NodePatches(Step):
         return [Change("change", f"Node/{name_of(n)}", _fields(n, p)) for n, p in self._due()]
 
     def execute(self) -> None:
-        due = self._due()
-        while due:
-            node, patch = due.pop()
-            if "taints" in patch.get("spec", {}):
-                # The list is replaced whole, and controllers write it too.
-                version = {"resourceVersion": node["metadata"]["resourceVersion"]}
-                patch = {**patch, "metadata": patch.get("metadata", {}) | version}
-            try:
-                self._site.cluster.patch(node, patch)
-            except ApiError as error:
-                if error.status not in (404, 409):
-                    raise
-                due = self._due()
+        while not all(each(lambda due: self._patch(*due), self._due())):
+            self._site.cluster.expire()
+
+    def _patch(self, node: Obj, patch: Obj) -> bool:
+        """False where the node has changed or gone since it was read."""
+        if "taints" in patch.get("spec", {}):
+            # The list is replaced whole, and controllers write it too.
+            version = {"resourceVersion": node["metadata"]["resourceVersion"]}
+            patch = {**patch, "metadata": patch.get("metadata", {}) | version}
+        try:
+            self._site.cluster.patch(node, patch)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            return False
+        return True
 
     def _due(self) -> list[tuple[Obj, Obj]]:
         return [(node, patch) for node, patch in self._patches(self._site) if node and patch]

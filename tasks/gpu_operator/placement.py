@@ -7,7 +7,7 @@ from mlrack.kube.nodes import barring, local_volumes
 from mlrack.kube.objects import Obj, Ref, dig, ensure, labels, namespace_of
 from mlrack.site import Member, Site
 from mlrack.stack.stranded import claim_of
-from mlrack.tasks.common.marks import coming, tolerations_for
+from mlrack.tasks.common.marks import coming, taints_to_tolerate, tolerating, tolerations_for
 
 from .nodes import GpuNode, all_nodes, has_gpu, is_surveyed
 
@@ -39,7 +39,7 @@ def _tolerations(site: Site, workload: Obj) -> list[Obj]:
     """A controller tolerates a taint only where it must, or does so already."""
     nodes, spec = site.live.once(("members",), site.members), workload["spec"]["template"]["spec"]
     present = spec.get("tolerations") or []
-    everywhere = tolerations_for(nodes, present)
+    everywhere = tolerating(site.live.once(("taints",), lambda: taints_to_tolerate(nodes)), present)
     if everywhere == present or workload["kind"] == "DaemonSet" or not any(map(_is_open, nodes)):
         return everywhere
     names = [dig(each, "persistentVolumeClaim", "claimName") for each in spec.get("volumes") or []]

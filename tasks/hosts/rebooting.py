@@ -101,8 +101,7 @@ def unload_nouveau(site: Site, machine: Machine, facts: HostFacts) -> HostChange
 def lift_cordon(site: Site, machine: Machine, facts: HostFacts) -> HostChange | None:
     """For a run that was killed between the drain and the node's return."""
     name = machine.node or ""
-    node = next((node for node in site.nodes if name_of(node) == name), None)
-    if not cordoned_by_us(node):
+    if not cordoned_by_us(site.node(name)):
         return None
 
     def apply(host: Host) -> None:
