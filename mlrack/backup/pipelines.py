@@ -8,7 +8,6 @@ from mlrack.errors import MlrackError
 from mlrack.kube.gates import WorkloadReady
 from mlrack.kube.objects import Obj, Ref, annotations, dig, is_deleted, is_true, name_of
 from mlrack.kube.pods import pods_of
-from mlrack.kube.record import Entry
 from mlrack.pins import numbers
 from mlrack.site import Site
 
@@ -81,7 +80,7 @@ def data_version(site: Site) -> str:
     versions = (
         first.get("image", "").partition("@")[0].rpartition("/")[2].partition(":")[2],
         dig(config, "data", "appVersion", default=""),
-        site.record.components.get(NAME, Entry()).version,
+        site.record.of(NAME).version,
     )
     return next(filter(numbers, versions), "")
 

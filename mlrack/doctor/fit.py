@@ -1,8 +1,9 @@
 """The queue and the flavors that a job in a file would get."""
 
-from mlrack.doctor.layout import QUEUE_LABEL, gpus_asked
+from mlrack.doctor.layout import gpus_asked
 from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.kube.amounts import flavors
+from mlrack.kube.jobs import QUEUE_LABEL
 from mlrack.kube.objects import Obj, dig, labels, namespace_of
 from mlrack.kube.selectors import selects_node
 

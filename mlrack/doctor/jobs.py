@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from mlrack.doctor.layout import QUEUE_LABEL, is_watched
+from mlrack.doctor.layout import is_watched
 from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
-from mlrack.kube.jobs import is_finished
+from mlrack.kube.jobs import QUEUE_LABEL, is_finished
 from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, namespace_of, owners
 
 #: Seconds in which a new job's controllers should have acted.

@@ -1,12 +1,12 @@
 """Where the components live, and which objects are the platform's business."""
 
 from mlrack.doctor.snapshot import KINDS, ClusterSnapshot, subject
+from mlrack.kube.jobs import QUEUE_LABEL
 from mlrack.kube.names import COMPONENT
 from mlrack.kube.objects import Obj, containers, dig, labels, name_of, namespace_of, pod_specs
 from mlrack.kube.serving import with_ready_pods
 from mlrack.tasks.gpu_operator.setup import followed
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TRAINING_GROUPS = tuple({KINDS[kind][0] for kind in ("TFJob", "TrainJob", "JobSet", "VolcanoJob")})
 _TRAINING_LABELS = frozenset(
     {

@@ -20,7 +20,7 @@ from mlrack.kube.objects import (
     owners,
     selects,
 )
-from mlrack.kube.pods import container_statuses, has_ended, log_lines, pod_trouble
+from mlrack.kube.pods import container_statuses, has_ended, log_lines, pod_trouble, why_waiting
 from mlrack.tasks.gpu_operator.devices import was_executed
 from mlrack.tasks.gpu_operator.operands import holding_up, operand, retrying_step
 
@@ -49,7 +49,7 @@ class TroubledPod:
             status
             for status in statuses
             if dig(status, "state", "terminated", "exitCode")
-            or dig(status, "state", "waiting", "reason") not in (None, *_STARTING)
+            or why_waiting(status) not in ("", *_STARTING)
             or (dig(status, "lastState", "terminated", "exitCode") and not status.get("ready"))
         )
         return next(blamed, {}) or (retrying_step(self.pod) if self.is_retrying else {})
@@ -65,7 +65,7 @@ class TroubledPod:
 
     @property
     def waiting(self) -> str:
-        return str(dig(self.container, "state", "waiting", "reason", default=""))
+        return why_waiting(self.container)
 
     @property
     def ending(self) -> Obj:

@@ -40,8 +40,7 @@ class Selection(NamedTuple):
         return {key: value for key, value in selectors.items() if value}
 
 
-def named(name: str) -> str:
-    """The field selector for a name."""
+def name_selector(name: str) -> str:
     return "metadata.name=" + re.sub(r"[\\,=]", r"\\\g<0>", name)
 
 
@@ -74,7 +73,7 @@ class Client:
         if (resource := self.resource(api, kind)) is None:
             self._note(None)
             return None
-        self._note(Selection(resource.path(namespace), fields=named(name)))
+        self._note(Selection(resource.path(namespace), fields=name_selector(name)))
         return self._unless_gone("GET", resource.path(namespace, name))
 
     def read(self, ref: Ref) -> Obj | None:

@@ -19,12 +19,12 @@ class ConvergedCache:
         self._entries = self._saved = self._load()
 
     def holds(self, head: Obj, wanted: str) -> bool:
-        return self._entries.get(_key(head)) == _entry(head, wanted)
+        return self._entries.get(Ref.of(head).key) == _entry(head, wanted)
 
     def add(self, live: Obj, wanted: str) -> None:
         if self._entries is self._saved:
             self._entries = dict(self._saved)
-        self._entries[_key(live)] = _entry(live, wanted)
+        self._entries[Ref.of(live).key] = _entry(live, wanted)
 
     def save(self) -> None:
         if self._file and self._entries != self._saved:
@@ -39,10 +39,6 @@ class ConvergedCache:
             if stored["mlrack"] == __version__:
                 return dict(stored["converged"])
         return {}
-
-
-def _key(obj: Obj) -> str:
-    return "/".join(Ref.of(obj))
 
 
 def _entry(live: Obj, wanted: str) -> str:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mlrack.kube.client import Client, named
+from mlrack.kube.client import Client, name_selector
 from mlrack.kube.objects import Obj, Ref
 from mlrack.kube.parallel import each
 from mlrack.kube.transport import ApiError
@@ -27,7 +27,7 @@ def _of_one_kind(client: Client, refs: list[Ref]) -> list[Obj]:
     group, kind, namespace, name = refs[0]
     where = namespace if all(ref.namespace == namespace for ref in refs) else None
     is_one_name = all(ref.name == name for ref in refs)
-    fields = named(name) if is_one_name else ""
+    fields = name_selector(name) if is_one_name else ""
     try:
         return client.list(
             f"{group}/", kind, where, fields=fields, metadata_only=kind not in _WHOLE

@@ -2,6 +2,11 @@
 
 from mlrack.kube.objects import Obj, dig, is_true
 
+#: A job's label, for its queue in Kueue.
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+#: A pod's annotations, for its queue and its PodGroup in Volcano.
+VOLCANO_QUEUE, POD_GROUP = "scheduling.volcano.sh/queue-name", "scheduling.k8s.io/group-name"
+
 _CONDITIONS = ("Complete", "Completed", "Failed", "Finished", "Succeeded")
 
 

@@ -10,6 +10,9 @@ CREATE_ONLY = "mlrack/create-only"
 #: Annotation on a Job: the Secret that it makes. The Job runs only while that is missing.
 PRODUCES = "mlrack/produces"
 
+#: Annotation, "true": Kubernetes' own mark of the default StorageClass.
+DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+
 DATA = frozenset({"PersistentVolume", "PersistentVolumeClaim", "Profile"})
 WORKLOADS = frozenset({"Deployment", "DaemonSet", "StatefulSet"})
 WEBHOOK_CONFIGURATIONS = {"MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"}

@@ -22,6 +22,15 @@ class Ref(NamedTuple):
         group = obj["apiVersion"].rpartition("/")[0]
         return cls(group, obj["kind"], metadata.get("namespace") or "", metadata["name"])
 
+    @classmethod
+    def parse(cls, key: str) -> "Ref":
+        return cls(*key.split("/", 3))
+
+    @property
+    def key(self) -> str:
+        """As the record stores it."""
+        return "/".join(self)
+
     def __str__(self) -> str:
         return "/".join(filter(None, (self.kind, self.namespace, self.name)))
 

@@ -13,6 +13,7 @@ from mlrack.kube.pods import (
     log_lines,
     log_tail,
     pod_trouble,
+    why_waiting,
     with_secrets,
 )
 from mlrack.kube.wait import Fault
@@ -28,7 +29,7 @@ _PULL_REMEDY = (
 
 def pull_fault(client: Client, pod: Obj) -> Fault | None:
     """An image of the pod could not be pulled."""
-    if not any(_waiting(status) in PULL_FAILURES for status in container_statuses(pod)):
+    if not any(why_waiting(status) in PULL_FAILURES for status in container_statuses(pod)):
         return None
     # The status shows the last failure all through the next pull, however long that takes.
     events = events_of(client, pod)
@@ -45,12 +46,12 @@ def crash_fault(client: Client, pod: Obj) -> Fault | None:
         return None
     for status in container_statuses(pod):
         key = (pod["metadata"]["uid"], status["name"])
-        if _waiting(status) in CANNOT_BE_MADE:
+        if why_waiting(status) in CANNOT_BE_MADE:
             return Fault(key, _reason(pod))
         running = dig(status, "state", "running") is not None
         ended = dig(status, "state", "terminated") or dig(status, "lastState", "terminated") or {}
         failed = ended.get("exitCode") and not status["ready"]
-        if failed or _waiting(status) == "CrashLoopBackOff":
+        if failed or why_waiting(status) == "CrashLoopBackOff":
             log = partial(log_end, client, pod, status["name"])
             attempts = status.get("restartCount", 0)
             return Fault(key, _reason(pod), evidence=log, attempts=attempts, trying=running)
@@ -76,10 +77,6 @@ def events_of(client: Client, obj: Obj) -> list[Obj]:
     fields = f"involvedObject.kind={obj['kind']},involvedObject.{key}={metadata[key]}"
     events = client.list("v1", "Event", metadata.get("namespace"), fields=fields)
     return sorted(events, key=lambda event: (last_seen(event), event.get("type") == "Warning"))
-
-
-def _waiting(status: Obj) -> str:
-    return str(dig(status, "state", "waiting", "reason", default=""))
 
 
 def _reason(pod: Obj) -> str:

@@ -88,6 +88,11 @@ def container_statuses(pod: Obj) -> list[Obj]:
     return [status for key in keys for status in dig(pod, "status", key, default=[])]
 
 
+def why_waiting(container_status: Obj) -> str:
+    """Empty for one that runs or has ended."""
+    return str(dig(container_status, "state", "waiting", "reason", default=""))
+
+
 def pod_trouble(pod: Obj) -> Pending | None:
     """None for a pod that is ready or has succeeded."""
     name, status = f"pod {name_of(pod)}", pod.get("status", {})

@@ -40,14 +40,18 @@ class Record:
     #: Whether it was pieced together from the objects, and so is still to be stored.
     recovered: bool = False
 
+    def of(self, component: str) -> Entry:
+        """Empty for one that is not listed."""
+        return self.components.get(component, Entry())
+
     def with_objects(self, component: str, version: str, refs: Iterable[Ref]) -> "Record":
-        listed = self.components.get(component, Entry()).objects
+        listed = self.of(component).objects
         entry = Entry(version, list(dict.fromkeys([*listed, *refs])))
         return Record({**self.components, component: entry}, self.notes)
 
     def has_workloads(self, component: str) -> bool:
         """After an uninstall, it lists only the data that stayed."""
-        return any(ref.kind in WORKLOADS for ref in self.components.get(component, Entry()).objects)
+        return any(ref.kind in WORKLOADS for ref in self.of(component).objects)
 
     def refs(self) -> set[Ref]:
         return {ref for entry in self.components.values() for ref in entry.objects}
@@ -65,7 +69,7 @@ def read_record(client: Client) -> Record:
                 "Upgrade mlrack on this machine.",
             )
         components = {
-            name: Entry(entry["version"], [Ref(*text.split("/", 3)) for text in entry["objects"]])
+            name: Entry(entry["version"], list(map(Ref.parse, entry["objects"])))
             for name, entry in stored["components"].items()
         }
         return Record(components, dict(stored["notes"]))
@@ -108,7 +112,7 @@ def write_record(client: Client, record: Record) -> None:
     stored = {
         "format": FORMAT,
         "components": {
-            name: {"version": entry.version, "objects": ["/".join(ref) for ref in entry.objects]}
+            name: {"version": entry.version, "objects": [ref.key for ref in entry.objects]}
             for name, entry in record.components.items()
         },
         "notes": record.notes,

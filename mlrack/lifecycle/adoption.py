@@ -112,9 +112,9 @@ class Adopt(Step):
             for finding in self._findings()
         }
         for name, noted in (self._site.recall(NOTE) or {}).items():
-            refs = [Ref(*text.split("/", 3)) for text in noted if self._stack.is_selected(name)]
+            refs = [Ref.parse(text) for text in noted if self._stack.is_selected(name)]
             for ref, live in zip(refs, each(self._site.cluster.read, refs), strict=True):
-                if live and live["metadata"]["uid"] == noted["/".join(ref)]:
+                if live and live["metadata"]["uid"] == noted[ref.key]:
                     doomed.setdefault(name, {})[ref] = live
         return {name: sorted(found.values(), key=_order) for name, found in doomed.items()}
 
@@ -122,7 +122,7 @@ class Adopt(Step):
         noted = self._site.recall(NOTE) or {}
         note = {name: rest for name, rest in noted.items() if not self._stack.is_selected(name)}
         for name, objects in doomed.items():
-            note[name] = {"/".join(Ref.of(obj)): obj["metadata"]["uid"] for obj in objects}
+            note[name] = {Ref.of(obj).key: obj["metadata"]["uid"] for obj in objects}
         return note or None
 
 

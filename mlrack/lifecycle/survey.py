@@ -94,7 +94,7 @@ def _examine(
     copies = second_copies(site, component.rules, part.controllers)
     known = {*(diff.ref for diff in diffs), *map(Ref.of, copies)}
     # A killed adoption may have deleted the controller that ties a release to the component.
-    noted = (Ref(*text.split("/", 3)) for text in dig(site.recall(NOTE), component.name) or ())
+    noted = map(Ref.parse, dig(site.recall(NOTE), component.name) or ())
     known.update(ref for ref in noted if ref.kind in WORKLOADS)
     theirs = [release for release in releases if known.intersection(release.objects)]
     finding = Finding(component, [live for _, live in foreign], copies, theirs)

@@ -140,7 +140,7 @@ def _waypoints(stack: Stack, part: RenderedComponent) -> list[str]:
     site, component, upgrade = stack.site, part.component, _upgrade(stack, part)
     begun = (site.recall(NOTE) or {}).get(component.name)
     if begun and numbers(begun) >= numbers(upgrade.wanted):
-        site.remember(NOTE, {k: v for k, v in site.recall(NOTE).items() if v != begun} or None)
+        site.forget(NOTE, component.name)
         begun = None  # The upgrade was called off.
     versions = filter(None, (begun, *component.rules.waypoints(site, upgrade)))
     return list(dict.fromkeys(versions))

@@ -6,7 +6,6 @@ from mlrack.component import JobKind
 from mlrack.errors import Problem, some
 from mlrack.kube.objects import Obj, Ref, annotations, labels, name_of, owners
 from mlrack.kube.ownership import is_ours
-from mlrack.kube.record import Entry
 from mlrack.settings.kubeflow import DASHBOARD, ISTIO, PARTS
 from mlrack.site import Site
 
@@ -27,7 +26,7 @@ def is_foreign(site: Site) -> bool:
 
 def brought_profiles(site: Site) -> bool:
     """Whether their CRD is ours. It outlives our Kubeflow for as long as it holds any."""
-    return _PROFILES in site.record.components.get(DASHBOARD, Entry()).objects
+    return _PROFILES in site.record.of(DASHBOARD).objects
 
 
 def teams_are_profiles(site: Site) -> bool:

@@ -2,7 +2,6 @@
 
 from mlrack.kube.nodes import drain_state, local_volumes
 from mlrack.kube.objects import Obj, Ref, dig, name_of
-from mlrack.kube.record import Entry
 from mlrack.site import Site
 
 
@@ -17,7 +16,7 @@ def volumes_on(site: Site, node: Obj) -> list[Obj]:
 
 def claims_on(site: Site, component: str, node: Obj) -> list[Ref]:
     """Those of the component's whose volumes only that node has."""
-    recorded = site.record.components.get(component, Entry()).objects
+    recorded = site.record.of(component).objects
     if not (claims := [ref for ref in recorded if ref.kind == "PersistentVolumeClaim"]):
         return []
     bound = (v for v in volumes_on(site, node) if dig(v, "status", "phase") == "Bound")

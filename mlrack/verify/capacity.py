@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mlrack.kube.amounts import Amounts, amounts, asked, quotas, requests, total
 from mlrack.kube.client import Client
+from mlrack.kube.jobs import QUEUE_LABEL, VOLCANO_QUEUE
 from mlrack.kube.nodes import taints
 from mlrack.kube.objects import Obj, annotations, dig, is_true, labels, name_of, namespace_of
 from mlrack.kube.pods import UNFINISHED
@@ -17,7 +18,7 @@ from mlrack.tasks.gpu_operator.devices import (
     pinned_to,
     why_closed,
 )
-from mlrack.verify.workloads import KUEUE, PREFIX, QUEUE_LABEL
+from mlrack.verify.workloads import KUEUE, PREFIX
 
 
 class FreeCapacity:
@@ -106,7 +107,7 @@ class FreeCapacity:
         """The capability of the queue that the job's runtime names, and how much of it is used."""
         name = dig(job, "spec", "runtimeRef", "name")
         runtime = name and self._client.get(job["apiVersion"], "ClusterTrainingRuntime", name)
-        name = annotations(dig(runtime, "spec", "template")).get("scheduling.volcano.sh/queue-name")
+        name = annotations(dig(runtime, "spec", "template")).get(VOLCANO_QUEUE)
         queue = self._client.get("scheduling.volcano.sh/", "Queue", name) if name else None
         return (
             amounts(dig(queue, "spec", "capability")),

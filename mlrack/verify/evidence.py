@@ -7,7 +7,7 @@ from mlrack.kube.client import Client
 from mlrack.kube.masking import mask_message
 from mlrack.kube.objects import Obj, Ref, dig, name_of, namespace_of, select
 from mlrack.kube.pod_faults import CANNOT_BE_MADE
-from mlrack.kube.pods import container_statuses, pod_trouble
+from mlrack.kube.pods import container_statuses, pod_trouble, why_waiting
 
 _EVENTS, _LOG_LINES, _PODS = 12, 15, 3
 # The kubelet would try these again for ever. A test has its answer after the first time.
@@ -30,7 +30,7 @@ def events_of(client: Client, objects: Iterable[Obj]) -> list[Obj]:
 
 def why_it_cannot_start(client: Client, pod: Obj) -> str:
     """Empty where the pod runs, or may yet."""
-    waiting = {dig(status, "state", "waiting", "reason") for status in container_statuses(pod)}
+    waiting = set(map(why_waiting, container_statuses(pod)))
     trouble = pod_trouble(pod)
     if trouble and (trouble.hopeless or waiting & _CANNOT_START):
         return trouble.reason

@@ -7,7 +7,7 @@ from functools import cached_property
 import pytest
 
 from mlrack.errors import MlrackError
-from mlrack.kube.jobs import is_suspended
+from mlrack.kube.jobs import QUEUE_LABEL, is_suspended
 from mlrack.kube.lock import Lock
 from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, owners
 from mlrack.kube.transport import ApiError
@@ -17,7 +17,7 @@ from mlrack.verify.outcomes import Outcome, busy, fail, not_executed
 from mlrack.verify.pipelines import PipelinesApi
 from mlrack.verify.results import NOT_EXECUTED
 from mlrack.verify.submitted import SubmittedJob
-from mlrack.verify.workloads import KUEUE, LABEL, PREFIX, QUEUE_LABEL, Workloads
+from mlrack.verify.workloads import KUEUE, LABEL, PREFIX, Workloads
 
 _CLEANUP_SECONDS = 120
 _KINDS = (

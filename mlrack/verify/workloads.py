@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlrack.images import qualify
+from mlrack.kube.jobs import QUEUE_LABEL
 from mlrack.kube.nodes import taints
 from mlrack.kube.objects import Obj, name_of, pod_specs
 from mlrack.site import Site
@@ -19,7 +20,6 @@ PREFIX = "mlrack-verify"
 #: On all that the suite creates. Whatever has it is deleted.
 LABEL = "mlrack/verify"
 KUEUE = "kueue.x-k8s.io/"
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PASSED = "Test PASSED"
 GANG_RUNTIME = "torch-distributed-volcano"
 

@@ -15,7 +15,7 @@ def embedded_yaml(objects: list[Obj], config_map: str, key: str) -> Iterator[Obj
     """Edit the YAML under a ConfigMap's key. Its text stays as it is unless something changed."""
     found = select(objects, "ConfigMap", config_map)
     data = ensure(found[0], "data") if found else {}
-    before, document = (yaml.safe_load(data.get(key, "")) or {} for _ in range(2))
+    before, document = (yaml.load(data.get(key, ""), yaml.CSafeLoader) or {} for _ in range(2))
     yield document
     if document != before:
         data[key] = yaml.safe_dump(document, sort_keys=False)

@@ -1,5 +1,6 @@
 """The cluster's GPU nodes, each with all that the inventory, its host and its Node say."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -64,7 +65,9 @@ def all_nodes(site: Site, nodes: list[Obj] | None = None) -> list[GpuNode]:
 
 def gpu_nodes(site: Site, nodes: list[Obj] | None = None) -> list[GpuNode]:
     """The nodes on which the operator is to offer GPUs, whether or not it has found them yet."""
-    return [node for node in all_nodes(site, nodes) if has_gpu(node) and not _opted_out(node)]
+    return [
+        node for node in all_nodes(site, nodes) if has_gpu(node) and not is_opted_out(node.labels)
+    ]
 
 
 def names_of(nodes: list[GpuNode]) -> str:
@@ -129,6 +132,6 @@ def has_gpu(node: GpuNode) -> bool:
     )
 
 
-def _opted_out(node: GpuNode) -> bool:
-    for_machines = node.labels.get("nvidia.com/gpu.workload.config", "").startswith("vm-")
-    return for_machines or node.labels.get("nvidia.com/gpu.deploy.operands") == "false"
+def is_opted_out(marks: Mapping[str, str]) -> bool:
+    for_machines = marks.get("nvidia.com/gpu.workload.config", "").startswith("vm-")
+    return for_machines or marks.get("nvidia.com/gpu.deploy.operands") == "false"

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 from mlrack.errors import MlrackError
 from mlrack.facts import Containerd
 from mlrack.kube.objects import Obj, dig, select
-from mlrack.kube.record import Entry
 from mlrack.pins import minor
 from mlrack.site import Site
 from mlrack.sources.request import read_values
@@ -127,7 +126,7 @@ class GpuSetup:
     @cached_property
     def per_group(self) -> bool:
         """Whether NVIDIADrivers of ours bring the drivers. The operator knows no way back."""
-        recorded = self._site.record.components.get("gpu_operator", Entry()).objects
+        recorded = self._site.record.of("gpu_operator").objects
         ours = (ref.kind == "NVIDIADriver" and ref.name.startswith(OUR_DRIVERS) for ref in recorded)
         return len(self.versions) > 1 or any(ours)
 

@@ -2,11 +2,11 @@
 
 import json
 
+from mlrack.kube.jobs import QUEUE_LABEL
 from mlrack.kube.objects import Obj, ensure
 
 from .lifecycle import GROUP
 
-QUEUE_LABEL = f"{GROUP}/queue-name"
 #: By API group: the jobs that Kueue holds back whole.
 HELD_KINDS = {
     "batch": ["Job"],

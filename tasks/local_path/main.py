@@ -4,6 +4,7 @@ import json
 
 from mlrack.component import ComponentLocation
 from mlrack.deploy import component, manifests, split_custom_resources
+from mlrack.kube.names import DEFAULT_CLASS
 from mlrack.kube.objects import Obj, annotations, ensure, name_of, select
 from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
@@ -13,7 +14,6 @@ from mlrack.tasks.gpu_operator.placement import placed
 
 from .lifecycle import CLASS, LocalPathRules
 
-_DEFAULT = "storageclass.kubernetes.io/is-default-class"
 _LOCATION = ComponentLocation("local-path-storage", (LocalPathRules.main,))
 
 
@@ -36,12 +36,12 @@ def _adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
         ensure(config, "data")["config.json"] = json.dumps({"nodePathMap": [paths]}, indent=2)
     for storage_class in select(objects, "StorageClass", CLASS):
         is_default = "false" if other_default_class(site) else "true"
-        ensure(storage_class, "metadata", "annotations")[_DEFAULT] = is_default
+        ensure(storage_class, "metadata", "annotations")[DEFAULT_CLASS] = is_default
     return objects
 
 
 def other_default_class(site: Site) -> str | None:
     """A default that someone else chose. We do not compete with it."""
     classes = site.live.list("storage.k8s.io/v1", "StorageClass")
-    names = [name_of(obj) for obj in classes if annotations(obj).get(_DEFAULT) == "true"]
+    names = [name_of(obj) for obj in classes if annotations(obj).get(DEFAULT_CLASS) == "true"]
     return next((name for name in names if name != CLASS), None)

@@ -10,7 +10,6 @@ from mlrack.kube.gates import Probe
 from mlrack.kube.nodes import barring, drain_state, taints, takes_jobs, tolerates
 from mlrack.kube.objects import Obj, Ref, dig, is_true, labels, name_of
 from mlrack.kube.pods import workload_of
-from mlrack.kube.record import Entry
 from mlrack.kube.wait import Gate
 from mlrack.operations.drain import leaving
 from mlrack.preflight import slips
@@ -83,7 +82,7 @@ def webhooks(stack: Stack) -> list[Gate]:
 
 
 def _sized_queues(stack: Stack, part: RenderedComponent) -> list[Obj]:
-    recorded = set(stack.site.record.components.get(part.component.name, Entry()).objects)
+    recorded = set(stack.site.record.of(part.component.name).objects)
     flavors = {ref.name for ref in stack.site.record.refs() if ref.kind == "ResourceFlavor"}
     queues = (obj for obj in part.objects() if obj["kind"] in _QUEUES and Ref.of(obj) in recorded)
     return [queue for queue in queues if {f["name"] for f in flavors_of(queue)} <= flavors]

@@ -7,7 +7,6 @@ from mlrack.backup.upgrade import BackupFirst
 from mlrack.component import Loss, Rules, Step, Upgrade
 from mlrack.errors import Problem, caution
 from mlrack.kube.objects import Obj, Ref, dig, named
-from mlrack.kube.record import Entry
 from mlrack.lifecycle.programs import program
 from mlrack.pins import numbers
 from mlrack.site import Site
@@ -130,7 +129,7 @@ def _downgrade(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
         old, new = (dig(obj, "data", "appVersion") or "" for obj in (config.live, config.desired))
         pairs.append((old, new))
     if claim is None or claim.live:  # After an uninstall, only the record knows whose data it is.
-        recorded = site.record.components.get("pipelines", Entry()).version
+        recorded = site.record.of("pipelines").version
         pairs.append((recorded, site.settings.version_of("pipelines")))
     for old, new in pairs:
         if numbers(new) and numbers(old) > numbers(new):

@@ -10,7 +10,6 @@ from mlrack.kube.gates import FieldIs
 from mlrack.kube.names import COMPONENT
 from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, named, select
 from mlrack.kube.ownership import is_ours
-from mlrack.kube.record import Entry
 from mlrack.lifecycle.programs import container_running
 from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
@@ -43,7 +42,7 @@ def _version(settings: Settings) -> str:
 
 class _Rules(Rules):
     def jobs(self, site: Site) -> Iterator[Obj]:
-        recorded = site.record.components.get("shared_storage", Entry()).objects
+        recorded = site.record.of("shared_storage").objects
         drivers = {ref.name for ref in recorded if ref.kind == "CSIDriver"}
         return pods_mounting(site, lambda spec: dig(spec, "csi", "driver") in drivers)
 

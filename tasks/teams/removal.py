@@ -7,7 +7,6 @@ from mlrack.component import Loss, Rules
 from mlrack.kube.names import COMPONENT, KEEP
 from mlrack.kube.objects import Obj, Ref, annotations, dig, labels, name_of, namespace_of
 from mlrack.kube.ownership import is_ours
-from mlrack.kube.record import Entry
 from mlrack.site import Site
 from mlrack.tasks.common.edits import Edit, deleting, patching
 from mlrack.tasks.kueue.lifecycle import GROUP, queue_users
@@ -28,7 +27,7 @@ class TeamRules(Rules):
 
 
 def deployed_teams(site: Site) -> set[str]:
-    refs = site.record.components.get("teams", Entry()).objects
+    refs = site.record.of("teams").objects
     return {ref.name for ref in refs if ref.kind in ("Namespace", "Profile")}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mlrack.component import JobKind, Loss, Neighbour, Rules, unfinished_pods
+from mlrack.kube.jobs import POD_GROUP, VOLCANO_QUEUE
 from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of, named, namespace_of
 from mlrack.site import Site
 
@@ -39,8 +40,8 @@ class VolcanoRules(Rules):
         names = {(namespace_of(group), name_of(group)) for group in groups}
         for job in self.jobs(site):
             noted = annotations(job)
-            named_queue = job["spec"].get("queue") or noted.get("scheduling.volcano.sh/queue-name")
-            group = (namespace_of(job), noted.get("scheduling.k8s.io/group-name"))
+            named_queue = job["spec"].get("queue") or noted.get(VOLCANO_QUEUE)
+            group = (namespace_of(job), noted.get(POD_GROUP))
             if named_queue == ref.name or group in names:
                 yield job
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.fit import flavors_for, queue_name, queues_of
 from mlrack.doctor.jobs import kind_of, runtime_of
-from mlrack.doctor.layout import QUEUE_LABEL
 from mlrack.doctor.pod_sets import pod_sets
 from mlrack.doctor.quota import ceilings, demand, excess
 from mlrack.doctor.rules.queueing import queue_missing
@@ -15,12 +14,12 @@ from mlrack.doctor.runtimes import uses_volcano
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
 from mlrack.doctor.trials import in_file, jobs_in_file
 from mlrack.kube.amounts import Amounts, amounts, total
+from mlrack.kube.jobs import QUEUE_LABEL, VOLCANO_QUEUE
 from mlrack.kube.objects import Obj, annotations, condition, dig, labels, name_of, namespace_of
 from mlrack.kube.selectors import matches
 from mlrack.tasks.kueue.main import UNCOUNTED
 
 _PRIORITY = "kueue.x-k8s.io/priority-class"
-_VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
 
 @rule("file-queue", "kueue")
@@ -157,6 +156,6 @@ def _volcano_queue(cluster: ClusterSnapshot, obj: Obj) -> str:
         return str(dig(obj, "spec", "queue") or "default")
     runtime = runtime_of(cluster, obj)[1] if kind_of(obj) == "TrainJob" else None
     if uses_volcano(runtime):
-        return annotations(dig(runtime, "spec", "template")).get(_VOLCANO_QUEUE, "default")
+        return annotations(dig(runtime, "spec", "template")).get(VOLCANO_QUEUE, "default")
     gang = (s for s in pod_sets(cluster, obj) if s.spec.get("schedulerName") == "volcano")
-    return next((annotations(s.template).get(_VOLCANO_QUEUE, "default") for s in gang), "")
+    return next((annotations(s.template).get(VOLCANO_QUEUE, "default") for s in gang), "")

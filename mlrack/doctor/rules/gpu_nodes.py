@@ -12,6 +12,7 @@ from mlrack.kube.pods import pod_trouble
 from mlrack.tasks.gpu_operator.devices import gpu_resources
 from mlrack.tasks.gpu_operator.faults import reconcile_error
 from mlrack.tasks.gpu_operator.keys import MIG_CONFIG, MIG_STATE, NFD_PREFIX, TURN, VENDOR_LABELS
+from mlrack.tasks.gpu_operator.nodes import is_opted_out
 from mlrack.tasks.gpu_operator.operands import (
     CUDA_TEST,
     DRIVER,
@@ -41,8 +42,7 @@ def _gpu_nodes(cluster: ClusterSnapshot) -> list[Obj]:
             or gpu_resources(node, "capacity")
         )
         and not cluster.is_drained(name_of(node))
-        and labels(node).get("nvidia.com/gpu.deploy.operands") != "false"
-        and not labels(node).get("nvidia.com/gpu.workload.config", "").startswith("vm-")
+        and not is_opted_out(labels(node))
     ]
 
 

@@ -6,9 +6,8 @@ from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.layout import is_watched
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
 from mlrack.doctor.troubled_pods import saying
+from mlrack.kube.names import DEFAULT_CLASS
 from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of
-
-_DEFAULT = "storageclass.kubernetes.io/is-default-class"
 
 
 def _pending(cluster: ClusterSnapshot) -> Iterator[Obj]:
@@ -19,7 +18,9 @@ def _pending(cluster: ClusterSnapshot) -> Iterator[Obj]:
 
 @rule("no-default-storage-class")
 def no_default_storage_class(cluster: ClusterSnapshot) -> Iterator[Finding]:
-    if any(annotations(found).get(_DEFAULT) == "true" for found in cluster.all("StorageClass")):
+    if any(
+        annotations(found).get(DEFAULT_CLASS) == "true" for found in cluster.all("StorageClass")
+    ):
         return
     classless = (claim for claim in _pending(cluster) if "storageClassName" not in claim["spec"])
     waiting = [subject(claim) for claim in classless if not claim["spec"].get("volumeName")]
@@ -27,7 +28,7 @@ def no_default_storage_class(cluster: ClusterSnapshot) -> Iterator[Finding]:
         yield Finding(
             "StorageClass",
             "There is no default storage class, so claims that name none stay Pending.",
-            [f"no class has {_DEFAULT}", *(f"{claim} is Pending" for claim in waiting[:3])],
+            [f"no class has {DEFAULT_CLASS}", *(f"{claim} is Pending" for claim in waiting[:3])],
             "With local_path_enabled, a deploy makes local-path the default.",
             cluster.deploy(),
             breaks=waiting,

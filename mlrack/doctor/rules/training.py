@@ -11,7 +11,7 @@ from mlrack.doctor.runtimes import runtime_faults, runtime_missing, uses_volcano
 from mlrack.doctor.snapshot import ClusterSnapshot, subject
 from mlrack.doctor.troubled_pods import RECENT
 from mlrack.kube.amounts import amounts
-from mlrack.kube.jobs import is_suspended
+from mlrack.kube.jobs import POD_GROUP, is_suspended
 from mlrack.kube.objects import (
     Obj,
     annotations,
@@ -25,7 +25,6 @@ from mlrack.kube.objects import (
 from mlrack.kube.pods import has_ended
 
 SIDECAR = "istio-proxy"
-_GROUP_NAME = "scheduling.k8s.io/group-name"
 
 
 @rule("runtime-missing", "trainer_v2")
@@ -78,7 +77,7 @@ def _waiting_groups(cluster: ClusterSnapshot) -> Iterator[tuple[Obj, list[Obj]]]
     """PodGroups that do not run yet, with their pods."""
     members: dict[tuple[str, str], list[Obj]] = {}
     for pod in cluster.all("Pod"):
-        group_name = annotations(pod).get(_GROUP_NAME, "")
+        group_name = annotations(pod).get(POD_GROUP, "")
         members.setdefault((namespace_of(pod), group_name), []).append(pod)
     released = (job for job in open_jobs(cluster) if not is_suspended(job.obj))
     wanted = {name for job in released for name in job.subjects}
