@@ -24,6 +24,7 @@ _BIN = Path(sys.executable).parent
 _WRITE = re.compile(r'"verb":"(create|update|patch|delete)')
 _NO_WRITE = re.compile(r"dryRun=|accessreviews")
 _TRIVIAL = "from pyinfra.operations import server\nserver.shell(commands=['true'])\n"
+_SURVEY = "from pyinfra import host\nfrom mlrack.facts import read_facts\nread_facts(host)\n"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,14 @@ class Rig:
 
     def trivial(self) -> Sample:
         """The limit of any deploy: pyinfra starts, and runs one command on each host."""
-        (file := self.home / "trivial.py").write_text(_TRIVIAL)
+        return self._pyinfra(_TRIVIAL)
+
+    def survey(self) -> Sample:
+        """pyinfra starts and reads each host as a deploy does, and does nothing with that."""
+        return self._pyinfra(_SURVEY)
+
+    def _pyinfra(self, deploy: str) -> Sample:
+        (file := self.home / "limit.py").write_text(deploy)
         return self.run(_BIN / "pyinfra", "-y", "--json", "inventory/sandbox.py", file)
 
     def kubectl(self, *args: str | Path) -> Sample:

@@ -13,15 +13,18 @@ _FEW, _COMPARED, _MANY = 100, 200, 1000
 def measure(runs: int) -> Iterator[Row]:
     samples: dict[int, list[Sample]] = {}
     for hosts in (_FEW, _COMPARED, _MANY):
-        samples[hosts], trivial = [], []
+        samples[hosts], trivial, survey = [], [], []
         with rig(gpu_nodes=hosts - 1) as bench:
-            bench.deploy(changes=True)
+            first = bench.deploy(changes=True).seconds
             logged = bench.deploy("--debug", changes=False).stderr
             for _ in range(runs):
                 trivial.append(bench.trivial().seconds)
+                survey.append(bench.survey().seconds)
                 samples[hosts].append(bench.deploy(changes=False))
         seconds = [sample.seconds for sample in samples[hosts]]
+        yield timing(f"First deploy, {hosts} hosts", [first])
         yield timing(f"pyinfra's trivial run, {hosts} hosts", trivial)
+        yield timing(f"The survey alone, {hosts} hosts", survey)
         yield timing(f"mlrack, converged, {hosts} hosts", seconds)
         if hosts == _COMPARED:
             yield ratio("the trivial run", seconds, trivial, 2)
