@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.kube.amounts import Amounts, flavors, quotas, requests, total
-from mlrack.kube.objects import Obj, dig
+from mlrack.kube.objects import Obj, dig, name_of
 from mlrack.kube.quantity import format_quantity, parse_quantity
 
 
@@ -24,9 +24,7 @@ def can_borrow(cluster_queue: Obj) -> bool:
 
 def ceilings(cluster: ClusterSnapshot, queue: Obj) -> dict[str, Amounts]:
     """By flavor: its own quota, and all that it could borrow."""
-    cohort = _cohort(queue)
-    lenders = [q for q in cluster.all("ClusterQueue") if cohort and _cohort(q) == cohort] or [queue]
-    pools = list(map(quotas, lenders))
+    pools = list(map(quotas, _lenders(cluster, queue) if can_borrow(queue) else [queue]))
 
     def most(flavor: str, resource: Obj) -> Decimal:
         pooled = sum((pool.get((flavor, resource["name"]), Decimal()) for pool in pools), Decimal())
@@ -46,6 +44,24 @@ def excess(asked: Amounts, most: Amounts, holder: str = "the queue") -> list[str
         for name, amount in asked.items()
         if amount > most.get(name, amount)
     ]
+
+
+def _lenders(cluster: ClusterSnapshot, queue: Obj) -> list[Obj]:
+    """The queues and Cohorts of its tree. A Cohort may hold quota of its own."""
+    cohorts = cluster.readable("Cohort")
+    parents = {name_of(each): dig(each, "spec", "parentName") for each in cohorts}
+
+    def root(name: str) -> str:
+        passed = set()  # Kueue stores a cycle, and only then reports it.
+        while name not in passed:
+            passed.add(name)
+            name = parents.get(name) or name
+        return name
+
+    members = [(each, _cohort(each)) for each in cluster.all("ClusterQueue")]
+    members += [(each, name_of(each)) for each in cohorts]
+    ours = root(_cohort(queue))
+    return [each for each, cohort in members if root(cohort) == ours]
 
 
 def _cohort(queue: Obj) -> str:

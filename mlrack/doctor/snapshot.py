@@ -40,7 +40,8 @@ _GROUPS = {
     "scheduling.k8s.io": "PriorityClass",
     "storage.k8s.io": "StorageClass",
     "nvidia.com": "ClusterPolicy",
-    "kueue.x-k8s.io": "ClusterQueue LocalQueue ResourceFlavor Workload WorkloadPriorityClass",
+    "kueue.x-k8s.io": "ClusterQueue Cohort LocalQueue ResourceFlavor Workload "
+    "WorkloadPriorityClass",
     "kubeflow.org": "JAXJob MPIJob PaddleJob Profile PyTorchJob TFJob XGBoostJob",
     "trainer.kubeflow.org": "ClusterTrainingRuntime TrainingRuntime TrainJob",
     "jobset.x-k8s.io": "JobSet",

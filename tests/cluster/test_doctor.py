@@ -1,6 +1,7 @@
 """Doctor on upstream's real CRDs. tests/node has it read a real kubelet's statuses and logs."""
 
 import base64
+import copy
 import json
 import shlex
 import tarfile
@@ -278,6 +279,33 @@ def test_what_a_job_may_borrow_or_tolerates_is_no_finding(stage):
     tainted(stage)
     change("ResourceFlavor", "gpu", {"spec": {"tolerations": [{"key": "lab"}]}})(stage)
     look = file_report(stage, asking(**{GPU: 3}), borrowing(2))
+    eventually(lambda: reported(look()) == [], timeout=20)
+
+
+def test_a_job_may_borrow_what_a_cohort_above_its_own_holds(stage):
+    spec = stage.get("ClusterQueue", "gpu-clusterqueue")["spec"]
+    groups = copy.deepcopy(spec["resourceGroups"])
+    for resource in spec["resourceGroups"][0]["flavors"][0]["resources"]:
+        if resource["name"] == GPU:
+            resource["nominalQuota"] = "1"
+    change("ClusterQueue", "gpu-clusterqueue", {"spec": spec | {"cohortName": "lab"}})(stage)
+    stage.add("Cohort", "school", spec={"resourceGroups": groups})
+    look = file_report(stage, asking(**{GPU: 3}))
+    assert_only(look, "file-queue", "the queue has 1")
+
+    stage.add("Cohort", "lab", spec={"parentName": "school"})
+
+    eventually(lambda: reported(look()) == [], timeout=20)
+
+
+@pytest.mark.parametrize("order", [("gpu", "tolerant"), ("tolerant", "gpu")])
+def test_one_flavor_that_tolerates_a_nodes_taint_is_enough(stage, order):
+    tainted(stage)
+    stage.add("ResourceFlavor", "tolerant", spec={"tolerations": [{"key": "lab"}]})
+    (group,) = stage.get("ClusterQueue", "gpu-clusterqueue")["spec"]["resourceGroups"]
+    group["flavors"] = [group["flavors"][0] | {"name": name} for name in order]
+    prepare = change("ClusterQueue", "gpu-clusterqueue", {"spec": {"resourceGroups": [group]}})
+    look = file_report(stage, None, prepare)
     eventually(lambda: reported(look()) == [], timeout=20)
 
 

@@ -98,10 +98,10 @@ def _lack(nodes: list[Obj], pods: PodSet, flavors: list[Obj]) -> tuple[str, list
         )
         evidence = [f"it selects {said}" if said else "its affinity or its flavor selects none"]
         return "No node has the labels that it selects.", evidence, "Correct its selector."
-    barred = {
-        name_of(node): [t for t in barring(taints(node)) if not tolerates(tolerations, t)]
-        for node, tolerations in chosen
-    }
+    barred: dict[str, list[Obj]] = {}
+    for node, tolerations in chosen:  # Of a node's flavors, one that lets it in is enough.
+        left = [t for t in barring(taints(node)) if not tolerates(tolerations, t)]
+        barred[name_of(node)] = min(barred.get(name_of(node), left), left, key=len)
     room = {name_of(node): _room(node, asked) for node, _ in chosen}
     places = {name: _places(room[name], asked) for name in room}
     if sum(places[name] for name in places if not barred[name]) >= pods.size:
