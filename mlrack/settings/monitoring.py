@@ -19,7 +19,7 @@ class MonitoringSettings(Model):
     """The size of that claim."""
 
     monitoring_storage_class: DottedName | None = None
-    """Its class. The default is the cluster's. Prometheus does not support NFS."""
+    """Its class. The default is the cluster's. NFS can corrupt Prometheus's data."""
 
     monitoring_version: Version | None = None
     """As for the other [components](#cluster-and-components), and so are the next three."""

@@ -56,12 +56,17 @@ def adjusted(site: Site, objects: list[Obj]) -> list[Obj]:
 def claim_problems(site: Site) -> Iterator[Problem]:
     known = set(map(name_of, site.live.list("storage.k8s.io/v1", "StorageClass")))
     known |= {LOCAL_PATH} if site.enabled("local_path") else set()
-    if (wanted := _storage_class(site)) not in known and not _live_claim(site):
-        yield Problem(
-            "monitoring_storage_class",
-            f"There is no StorageClass {wanted}, so Prometheus's claim would stay Pending.",
-            f"Set it to one of: {', '.join(sorted(known)) or 'none'}.",
-        )
+    share, wanted = site.settings.shared_storage, _storage_class(site)
+    shared = {share.class_name} if share else set()
+    if wanted in known - shared or _live_claim(site):
+        return
+    yield Problem(
+        "monitoring_storage_class",
+        f"{wanted} is the class of shared_storage, and NFS can corrupt Prometheus's data."
+        if wanted in shared
+        else f"There is no StorageClass {wanted}, so Prometheus's claim would stay Pending.",
+        f"Set it to one of: {', '.join(sorted(known - shared)) or 'none'}.",
+    )
 
 
 def _is_kept(obj: Obj) -> bool:

@@ -9,7 +9,7 @@ from mlrack.kube.objects import dig, labels, name_of, named, namespace_of, selec
 from mlrack.kube.selectors import matches
 from mlrack.tasks.monitoring.stack import ADMIN, CLAIM
 from tests.support.clusters import eventually, mlrack_writes, succeeds
-from tests.support.deploying import converge, mlrack
+from tests.support.deploying import converge, deploy, mlrack
 
 API = "monitoring.coreos.com/v1"
 
@@ -30,6 +30,22 @@ def dcgm_monitor(client):
     return client.list("nvidia.com/v1", "ClusterPolicy")[0]["spec"]["dcgmExporter"][
         "serviceMonitor"
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("gone", "no StorageClass gone"), ("nfs-csi", "NFS can corrupt")]
+)
+def test_a_class_that_cannot_hold_its_data_is_refused(lab, name, words):
+    client, share = lab.client(), {"kind": "nfs", "server": "127.0.0.1", "path": "/lab"}
+    there = named("storage.k8s.io/v1", "StorageClass", "nfs-csi")
+    client.apply({**there, "provisioner": "nfs.csi.k8s.io"}, manager="test")
+    writes = mlrack_writes(lab)
+
+    done = deploy(lab, monitoring_storage_class=name, shared_storage=share)
+
+    said = " ".join(done.output.split())
+    assert done.returncode == 1 and words in said and "one of: local-path." in said, done.output
+    assert mlrack_writes(lab) == writes
 
 
 def test_one_run_installs_it_and_the_next_writes_nothing(lab):
