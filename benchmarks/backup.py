@@ -60,7 +60,7 @@ def _run(stores: DataStores, name: str, folder: Path) -> Measurement:
 
 
 class _Noise(io.RawIOBase):
-    """Made as it is read: a child's peak memory counts from that of its parent."""
+    """Made as it is read, so that no artifact is held in memory whole."""
 
     def __init__(self, seed: int) -> None:
         self._random, self.digest = random.Random(seed), hashlib.sha256()
