@@ -1,6 +1,6 @@
 """The cluster that kubectl would use now. No SSH: the machines are neither read nor changed.
 
-pyinfra inventory/local.py deploy.py
+mlrack deploy inventory/local.py
 """
 
 import os

@@ -5,13 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlrack.masking import mask_text
+from mlrack.suggestions import complete_commands
+
+
+def as_message(text: str) -> str:
+    """Return the text as it is shown to a user: secrets masked, and commands ready to paste."""
+    return mask_text(complete_commands(text))
 
 
 class MlrackError(Exception):
     """An error that says what went wrong, and what to do about it."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
-        cause, remedy = mask_text(cause), mask_text(remedy)
+        cause, remedy = as_message(cause), as_message(remedy)
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)
         self.cause = cause
         self.remedy = remedy
@@ -28,7 +34,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         for field in ("subject", "cause", "remedy"):
-            object.__setattr__(self, field, mask_text(getattr(self, field)))
+            object.__setattr__(self, field, as_message(getattr(self, field)))
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.cause} {self.remedy}".rstrip()

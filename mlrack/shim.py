@@ -9,6 +9,7 @@ from pathlib import Path
 from traceback import walk_tb
 from typing import Any
 
+import click
 from pyinfra import logger
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.inventory import Inventory
@@ -19,6 +20,7 @@ from mlrack import pyinfra_internals
 from mlrack.errors import MlrackError
 from mlrack.interpreter import tune_interpreter
 from mlrack.masking import mask_text, register_secrets_in
+from mlrack.suggestions import remember_inventory, remember_site_folder
 
 _ANSIBLE_SUFFIXES = (".ini", ".yml", ".yaml")
 _REMEDIES = {
@@ -41,6 +43,9 @@ def make_inventory(name: str, **options: Any) -> Inventory:
     """
     global inventory_path
     path = inventory_path = Path(name) / "hosts.py" if Path(name).is_dir() else Path(name)
+    remember_inventory(name, options.get("override_data") or {})
+    if command_line := click.get_current_context(silent=True):
+        remember_site_folder(command_line.params.get("chdir"))  # This is pyinfra's own option.
     # pyinfra would take the name of a missing file for a host's name.
     if path.suffix in (".py", *_ANSIBLE_SUFFIXES) and not path.is_file():
         beside = Path(name).glob("*") if Path(name).is_dir() else ()

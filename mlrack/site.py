@@ -9,7 +9,7 @@ from typing import Any
 
 from mlrack import sources
 from mlrack.charts.loading import SourceLoader
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, as_message
 from mlrack.facts.model import HostFacts
 from mlrack.images import CustomImageFields, adjust_images
 from mlrack.kube.client import Client
@@ -18,7 +18,6 @@ from mlrack.kube.nodes import HOST
 from mlrack.kube.objects import Obj, annotations, name_of
 from mlrack.kube.record import InstallRecord, read_record, write_record
 from mlrack.kube.wait import Waiter
-from mlrack.masking import mask_text
 from mlrack.settings import Settings
 from mlrack.templating import render_objects
 
@@ -151,7 +150,7 @@ class Site:
         adjust_images(objects, self.settings.image_registry, *pulling, fields)
 
     def warn(self, text: str) -> None:
-        if (text := mask_text(text)) not in self.warnings:
+        if (text := as_message(text)) not in self.warnings:
             self.warnings.append(text)
             self.on_warning(text)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from mlrack.masking.registry import REGISTERED
+from mlrack.suggestions import CHOSEN
 from tests.support.clusters import CHECKOUT, MIRROR, Sandboxes
 from tests.support.deploying import STANDINS, converge
 from tests.support.full_kubeflow import KUBEFLOW
@@ -64,6 +65,12 @@ def _group_of(item):
 def no_registered_secrets():
     """A secret that an earlier test registered would be hidden even where masking is broken."""
     REGISTERED.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_chosen_cluster():
+    """An inventory that an earlier test loaded would show in the commands that messages suggest."""
+    CHOSEN.clear()
 
 
 @pytest.fixture

@@ -257,5 +257,5 @@ def _explain_object_store_errors(action: str) -> Iterator[None]:
         reason = f"{error.code}: {error.message}" if isinstance(error, S3Error) else repr(error)
         raise MlrackError(
             f"Pipelines' object store did not {action}: {as_printable_line(reason)}",
-            "`mlrack doctor INVENTORY` looks for the cause. Then run again.",
+            "`mlrack doctor` looks for the cause. Then run again.",
         ) from None

@@ -94,6 +94,6 @@ def refuse_while_restoring(site: Site, component: str = NAME) -> None:
         raise MlrackError(
             f"The restore of {begun['backup']} has not ended, so the data of {component} is "
             "incomplete.",
-            "Run that `mlrack restore` again. To abandon the restore, run `mlrack uninstall "
-            f"INVENTORY --data only={component}`.",
+            "Run that `mlrack restore` again. To abandon the restore, run "
+            f"`mlrack uninstall --data only={component}`.",
         )

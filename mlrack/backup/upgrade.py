@@ -109,7 +109,7 @@ class BackupBeforeUpgrade(Step):
         if not self._site.settings.backup_folder and self._is_installed():
             return MlrackError(
                 "This machine knows of no backup from the last two days.",
-                "Set backup_folder, or run `mlrack backup INVENTORY DIR`.",
+                "Set backup_folder, or run `mlrack backup DIR`.",
             )
         try:
             require_writable_backup_folder(self._site.settings)

@@ -23,12 +23,12 @@ _COMMANDS = {
     "node": "Drain a node, return it, reboot it, or retire it.",
     "cluster": "Reset a cluster that cluster.py made, or recover it.",
     "history": "List the last runs that changed something or failed.",
-    "backup": "Back up Pipelines' data, the credentials and the record.",
-    "restore": "Bring a backup back.",
-    "render": "Print the final objects.",
-    "images": "Print every image, one a line.",
+    "backup": "Back up the platform's data and credentials.",
+    "restore": "Restore a backup.",
+    "render": "Print the Kubernetes objects that a deploy applies.",
+    "images": "List the container images that the platform needs.",
     "bundle": "Write a mirror, for a deploy without internet.",
-    "init": "Make a site of your own.",
+    "init": "Make a site: the folder that describes your cluster.",
     "sandbox": "Run a local cluster with simulated nodes.",
 }
 _WITHOUT_PYINFRA = ("init", "sandbox")

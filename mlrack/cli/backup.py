@@ -28,7 +28,7 @@ def command(inventory: str, folder: Path | None, data: tuple[str, ...]) -> None:
     Of a cluster that cluster.py has made, it also holds a snapshot of etcd and the cluster's keys.
 
     The backup is a new folder in DIR, whose path is printed. Without DIR it goes into
-    `backup_folder`, and old ones there are thinned out. Users' own claims are not in it.
+    `backup_folder`, where expired backups are deleted. Users' own claims are not in it.
     """
     with open_site_and_backup_folder("backup", inventory, data, folder) as (site, place):
         site.before_write()  # This takes the lock, so no upgrade or restore runs meanwhile.

@@ -12,7 +12,7 @@ from mlrack.cli.backup import chosen_backup_folder, folder_argument
 from mlrack.cli.options import raise_errors_or_confirm, yes_option
 from mlrack.cli.site_command import SiteCommand
 from mlrack.deploy.session import begin_executing, open_run
-from mlrack.errors import MlrackError, Problem, ProblemsError, short_list
+from mlrack.errors import MlrackError, Problem, ProblemsError, as_message, short_list
 from mlrack.reporting.report import report_command_outcome
 from mlrack.tasks.kubeadm.recovery import ControlPlaneRecovery
 from mlrack.tasks.kubeadm.teardown import ClusterReset, lock_control_planes
@@ -34,7 +34,7 @@ def command() -> None:
     "--delete-jobs", is_flag=True, help="End unfinished jobs, instead of refusing to go on."
 )
 def reset(inventory: str, data: tuple[str, ...], yes: bool, **deleting: bool) -> None:
-    """Delete the cluster, and make its hosts bare again. If it is cut short, run it again."""
+    """Delete the cluster, and remove Kubernetes from its hosts. If interrupted, run it again."""
     with (
         report_command_outcome("cluster") as report,
         open_run(inventory, data, need_cluster=False) as run,
@@ -58,7 +58,8 @@ def reset(inventory: str, data: tuple[str, ...], yes: bool, **deleting: bool) ->
                 cause = f"Nothing was reset, since that would now also end {short_list(unnamed)}."
                 raise MlrackError(cause, "Run again, to see all that it would end.")
             now.reset_hosts()
-    click.secho(f"Reset {names}. `pyinfra inventory cluster.py` makes a new cluster.", bold=True)
+    outcome = f"Reset {names}. `pyinfra inventory cluster.py` makes a new cluster."
+    click.secho(as_message(outcome), bold=True)
 
 
 @command.command("recover", cls=SiteCommand)
@@ -68,9 +69,10 @@ def reset(inventory: str, data: tuple[str, ...], yes: bool, **deleting: bool) ->
 def recover(
     inventory: str, folder: Path | None, data: tuple[str, ...], yes: bool, delete_jobs: bool
 ) -> None:
-    """Make the control plane anew from a backup, after etcd has lost its data or its majority.
+    """Recreate the control plane from a backup, after etcd has lost its data or its majority.
 
-    DIR is a backup, or a folder whose newest backup is meant. The default is `backup_folder`.
+    DIR is a backup, or a folder of backups, of which the newest is used. The default is
+    `backup_folder`.
     """
     with (
         report_command_outcome("cluster") as report,
@@ -92,7 +94,7 @@ def recover(
     # An upgrade that the settings ask for is left to a later run.
     given = (*data, f"kubernetes_version={now.saved.kubernetes_version}")
     options = [word for item in given for word in ("--data", item)]
-    click.echo("The backup is staged. `pyinfra inventory cluster.py` does the rest:", err=True)
+    click.echo("The backup is on the control plane. cluster.py now does the rest:", err=True)
     os.execv(
         sys.executable, [sys.executable, "-P", "-m", "pyinfra", "-y", inventory, file, *options]
     )

@@ -22,8 +22,8 @@ class _DeployCommand(SiteCommand):
 def command(inventory: str, data: tuple[str, ...], **options: Any) -> None:
     """Install the platform, or bring it in line with the settings.
 
-    This is `pyinfra INVENTORY deploy.py`, and takes the same options. It shows what is due, and
-    asks before it changes anything.
+    This is `pyinfra INVENTORY deploy.py`, and takes the same options. It shows what it would
+    change, and asks first.
     """
     if Path(inventory).name in ("deploy.py", "cluster.py"):
         raise click.UsageError(

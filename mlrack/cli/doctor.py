@@ -21,6 +21,7 @@ from mlrack.doctor.report import Diagnosis, examine_cluster, format_finding
 from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.kube.rights import sees_all_namespaces
 from mlrack.masking import MASK, mask_object
+from mlrack.suggestions import CLUSTER_OPTIONS
 
 _UNCHECKED_SHOWN = 5
 
@@ -81,7 +82,7 @@ def command(
     else:
         _print_diagnosis(report, "Healthy: no finding." if is_whole else "No finding.")
         if job and report.findings and not snapshot.can_read_whole_platform:
-            click.echo("The platform itself was not looked at. Its administrator can do that.")
+            click.echo("The platform itself was not checked. Ask its administrator to do that.")
     sys.exit(report.exit_status)
 
 
@@ -96,10 +97,11 @@ def _open_cluster_snapshot(
             if each.location
             and any(site.live.serves(*known_kinds()[k]) for k in each.location.kinds)
         )
-        return ClusterSnapshot(site.cluster, site.settings, components=installed, arguments=())
+        return ClusterSnapshot(site.cluster, site.settings, components=installed, has_site=False)
     run = stack.enter_context(open_run(inventory, data_options, connect_hosts=with_hosts))
-    options = [part for item in data_options for part in ("--data", _masked_data_option(item))]
-    snapshot = ClusterSnapshot.of(run, arguments=[inventory, *options])
+    # Every suggested command has the options that choose the cluster already.
+    others = (item for item in data_options if item.partition("=")[0] not in CLUSTER_OPTIONS)
+    snapshot = ClusterSnapshot.of(run, data_options=map(_masked_data_option, others))
     snapshot.host_errors = {problem.subject: problem.cause for problem in run.survey.problems}
     return snapshot
 

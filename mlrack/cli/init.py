@@ -17,10 +17,10 @@ _NEW_SITE = """\
 Made a site. Try it on the sandbox, a simulated cluster on this machine:
 
     cd {site}
-    pyinfra inventory/sandbox.py deploy.py
+    mlrack deploy inventory/sandbox.py
 
 For your own cluster, copy inventory/example.py over inventory/hosts.py and edit it. Then
-`pyinfra inventory deploy.py` shows what is due, and asks before it changes anything.
+`mlrack deploy` shows what it would change, and asks before it changes anything.
 If the machines have no Kubernetes yet, run `pyinfra inventory cluster.py` first.
 
 The folder examples/jobs/ has jobs to try, and to hand to the members of your teams.
@@ -30,10 +30,10 @@ Made a site for the machines of {source}:
 
 {remarks}
 
-Read inventory/hosts.py. Then this shows what is due on their cluster, and changes nothing:
+Read inventory/hosts.py. Then this shows what a deploy would change on their cluster:
 
     cd {site}
-    mlrack plan inventory
+    mlrack plan
 
 If they have no Kubernetes yet, `pyinfra inventory cluster.py` installs it.
 """
@@ -63,7 +63,7 @@ The rebuild runs at 02:30, and proves that the platform can be installed again:
     deploy when the backup or the removal fails.
   - Like any deploy, it applies whatever you have edited in the site, finished or not.
 
-Try `mlrack rebuild inventory` by hand, which asks first. To have it done every night:
+Try `mlrack rebuild` by hand, which asks first. To have it done every night:
 
     sudo systemctl enable --now mlrack-rebuild.timer"""
 
@@ -89,7 +89,7 @@ def command(folder: Path, timers: bool, source: Path | None) -> None:
     files, site = systemd_unit_files(folder), shlex.quote(str(folder))
     greeting = _NEW_SITE.format(site=site)
     if timers and not (folder / "inventory").is_dir():
-        raise MlrackError(f"{folder} is no site: it has no inventory/.", "Leave out --timers.")
+        raise MlrackError(f"{folder} is not a site: it has no inventory/.", "Leave out --timers.")
     if not timers:
         shipped = (path for pattern in _PATTERNS for path in _FILES.glob(pattern))
         files |= {path.relative_to(_FILES): path.read_text("utf-8") for path in shipped}

@@ -21,8 +21,12 @@ _SHORTEST = 600
 
 @click.command("kubeconfig", cls=SiteCommand, needs_site=lambda _: False)
 @click.argument("user", required=False)
-@click.option("--team", metavar="NAME", help="Each member of this team; with USER, their default.")
-@click.option("--all", "everyone", is_flag=True, help="Each member of every team.")
+@click.option(
+    "--team",
+    metavar="NAME",
+    help="Write one for each member of this team. With USER, make it that user's default team.",
+)
+@click.option("--all", "everyone", is_flag=True, help="Write one for each member of every team.")
 @click.option(
     "--expires",
     default="180d",
@@ -34,7 +38,7 @@ _SHORTEST = 600
     "--server",
     metavar="URL",
     callback=parsing_option_callback(validate_api_server_url),
-    help="The address for members.",
+    help="The API server's address, as members reach it.",
 )
 @click.option(
     "-o", "--output", "folder", default="kubeconfigs", show_default=True, type=Path, metavar="DIR"
@@ -56,7 +60,9 @@ def command(
     if everyone == bool(user or team):
         raise click.UsageError("Give a USER, --team or --all.")
     if expires < _SHORTEST:
-        raise click.BadParameter("The cluster signs for 10m or more.", param_hint="--expires")
+        raise click.BadParameter(
+            "A certificate must be valid for at least 10m.", param_hint="--expires"
+        )
     with open_site(inventory, data) as site:
         declared = kubeconfigs.teams_by_user(site, only_if_in_settings=bool(inventory))
         chosen = kubeconfigs.select_users(declared, user, team)
@@ -86,7 +92,7 @@ def command(
         click.echo("Only this machine reaches that address. For others, give --server.", err=True)
     if unfit:
         lines = (f"No kubeconfig for {name}: {reason}." for name, reason in unfit.items())
-        raise MlrackError("\n".join(lines), "List them under another name.")
+        raise MlrackError("\n".join(lines), "Give them another user name in `teams` or the roster.")
 
 
 def _write_kubeconfig_file(folder: Path, user: str, text: str) -> Path:

@@ -139,7 +139,7 @@ def reboot(
 def retire(inventory: str, node: str, data: tuple[str, ...], yes: bool) -> None:
     """Drain the node and delete it from the cluster, unless a volume on it holds data.
 
-    A host that cluster.py has set up is made bare again, and a control plane leaves etcd.
+    A host that cluster.py has set up has Kubernetes removed, and a control plane leaves etcd.
     """
     with report_command_outcome("node") as report, open_run(inventory, data) as run:
         site, retirement = run.site, NodeRetirement(run)

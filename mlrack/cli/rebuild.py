@@ -54,7 +54,7 @@ def command(inventory: str, data: tuple[str, ...], yes: bool) -> None:
             raise MlrackError("No host can be reached.", "Check that SSH to them works.")
         rebuild = _Rebuild(run, report)
         if not yes:
-            confirm(f"Take down and install again: {', '.join(rebuild.going) or 'nothing'}?")
+            confirm(f"Remove and install again: {', '.join(rebuild.going) or 'nothing'}?")
         begin_executing(run, report)
         run.lock()
         rebuild.carry_out()
@@ -90,7 +90,7 @@ class _Rebuild:
                 self._spare_component(name, "its data has not been backed up")
         deployed = False
         with self._record_failure_and_continue(), ExitStack() as afterwards:
-            with self._record_failure_and_continue("The take-down has failed."):
+            with self._record_failure_and_continue("The removal has failed."):
                 self._take_down_components(afterwards)
             if deployed := run_operations(run):
                 click.echo(f"\n{format_change_summary(run)}\n", err=True)
@@ -126,7 +126,7 @@ class _Rebuild:
         for part in run.all_components_stack.with_only_components(self.going).selected_components:
             name = part.component.name
             if name not in catalog.built_in_component_names() and not part.component.rebuild:
-                self._spare_component(name, "it is the site's own, and does not say `rebuild=True`")
+                self._spare_component(name, "it is your own component, without `rebuild=True`")
             elif reason := next(
                 reasons_not_to_rebuild(run.stack, part, self._plan.get(name, [])), ""
             ):
@@ -150,7 +150,7 @@ class _Rebuild:
         }
         for name, reason in reasons_images_cannot_be_pulled(self._run, workloads).items():
             self._spare_component(name, reason)
-            self.left_undone.append(f"Only converged {name}, since {reason}.")
+            self.left_undone.append(f"{name} was not reinstalled, since {reason}.")
 
     def _is_installed(self, name: str) -> bool:
         """Return whether the component is installed, and so needs the components it requires.
@@ -170,7 +170,7 @@ class _Rebuild:
                 for each in self._run.all_components_stack.components
                 if each.name == name
             )
-            self._site.warn(f"{title} is converged in place: {reason}.")
+            self._site.warn(f"{title} is not reinstalled: {reason}.")
             self._exclude_dependencies_of(name)
 
     def _exclude_dependencies_of(self, name: str) -> None:
@@ -212,11 +212,11 @@ class _Rebuild:
                 if not (work := self._jobs_blocking_take_down()):
                     cleanups.push(closing.pop_all())
         if work:
-            self._site.warn(f"Nothing is taken down, since these run: {job_names(work)}.")
-            self.left_undone.append(f"Only converged, since these run: {job_names(work)}.")
+            self._site.warn(f"Nothing is removed, since these jobs run: {job_names(work)}.")
+            self.left_undone.append(f"Nothing was reinstalled, since these run: {job_names(work)}.")
             return
         if self._restarts_nodes:
-            self.left_undone.append("Only converged, since a node had a restart due.")
+            self.left_undone.append("Nothing was reinstalled, since a node had a restart due.")
         step = RemoveWorkloadsStep(run.all_components_stack.with_only_components(self.going))
         if changes := step.plan():
             self._report.begin_step(step.name)
@@ -248,4 +248,4 @@ class _Rebuild:
         if failed := [each for each in suite.results.checks if each.outcome == FAILED]:
             lines = (f"{each.check} {each.subject}: {each.reason}" for each in failed)
             cause = "\n".join(["It is deployed, but these checks fail:", *lines])
-            raise MlrackError(cause, "`mlrack doctor INVENTORY` looks for the cause.")
+            raise MlrackError(cause, "`mlrack doctor` looks for the cause.")

@@ -17,7 +17,7 @@ from mlrack.cli.site_command import SiteCommand
 @click.option(
     "--credentials-only",
     is_flag=True,
-    help="Put back missing credentials and the record, and leave all data alone.",
+    help="Put back missing credentials and mlrack's record of what it installed, and no data.",
 )
 def command(
     inventory: str,
@@ -28,7 +28,8 @@ def command(
 ) -> None:
     """Restore a backup into a deployed cluster. If it is cut short, run it again.
 
-    DIR is a backup, or a folder whose newest backup is meant. The default is `backup_folder`.
+    DIR is a backup, or a folder of backups, of which the newest is used. The default is
+    `backup_folder`.
     With `--data only=NAME`, only that component's data is restored.
     """
     with open_site_and_backup_folder("restore", inventory, data, folder) as (site, place):

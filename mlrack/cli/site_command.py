@@ -13,8 +13,8 @@ import click
 from mlrack.deploy.session import CONFIG_OVERRIDES
 from mlrack.errors import explain_os_errors
 from mlrack.masking import register_secret
+from mlrack.suggestions import OWN_INVENTORY, remember_site_folder
 
-_OWN_INVENTORY = "inventory"
 # Each of these options is short for --data with the key that it is named after.
 _DATA_KEYS = ("kubeconfig", "kube_context", "ssh_user", "ssh_port", "ssh_key")
 
@@ -71,9 +71,10 @@ class SiteCommand(click.Command):
         if isinstance(folder := typed.get("chdir"), str):
             with explain_os_errors(f"Cannot enter {folder}", "Give --chdir a site's folder."):
                 os.chdir(folder)
+            remember_site_folder(folder)
         first = typed.get("inventory")
         is_given = isinstance(first, str) and (not self._has_operands or _names_inventory(first))
-        rest = super().parse_args(ctx, args if is_given else [_OWN_INVENTORY, *args])
+        rest = super().parse_args(ctx, args if is_given else [OWN_INVENTORY, *args])
 
         options = ctx.params
         given = {key: value for key in _DATA_KEYS if (value := options.pop(key, None)) is not None}
@@ -83,10 +84,10 @@ class SiteCommand(click.Command):
         options["data"] += tuple(f"{key}={json.dumps(value)}" for key, value in given.items())
         if is_given:
             return rest
-        is_in_site = Path(_OWN_INVENTORY).is_dir()
+        is_in_site = Path(OWN_INVENTORY).is_dir()
         if self._needs_site(options):
             if not is_in_site:
-                cause = f"{Path.cwd()} is not a site: it has no {_OWN_INVENTORY}/."
+                cause = f"{Path.cwd()} is not a site: it has no {OWN_INVENTORY}/."
                 remedy = "Run this in your site's folder, or give --chdir SITE or an INVENTORY."
                 raise click.UsageError(f"{cause}\n{remedy} `mlrack init` makes a site.", ctx)
         elif not is_in_site or given.keys() & {"kubeconfig", "kube_context"}:
@@ -131,5 +132,5 @@ def _names_inventory(word: str) -> bool:
         or path.suffix in (".py", ".ini", ".yml", ".yaml")
         # Unlike Path.is_file, this does not raise for a folder that the user may not enter.
         or any(map(os.path.isfile, (path, path / "hosts.py")))
-        or bool(get_close_matches(_OWN_INVENTORY, path.parts[-2:], cutoff=0.8))
+        or bool(get_close_matches(OWN_INVENTORY, path.parts[-2:], cutoff=0.8))
     )

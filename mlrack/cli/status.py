@@ -20,8 +20,8 @@ _ROWS_SHOWN = 10
 
 
 @click.command("status", cls=SiteCommand, needs_site=lambda _: False)
-@click.option("-n", "--namespace", metavar="NAME", help="Your team, where you have several.")
-@click.option("--all", "whole", is_flag=True, help="Show every row on a terminal too.")
+@click.option("-n", "--namespace", metavar="NAME", help="The team to show, if you are in several.")
+@click.option("--all", "whole", is_flag=True, help="Show every row, instead of one screenful.")
 @json_option
 def command(
     inventory: str | None, data: tuple[str, ...], namespace: str | None, whole: bool, as_json: bool
@@ -47,7 +47,7 @@ def command(
     if not status["waiting"]:
         click.echo("\nNo job waits.")
     if status["namespace"]:
-        hidden = f" They show no {', '.join(status['hidden'])}." if status["hidden"] else ""
+        hidden = f" You may not see {', '.join(status['hidden'])}." if status["hidden"] else ""
         click.echo(f"\nYour rights show the jobs of {status['namespace']} only.{hidden}")
 
 

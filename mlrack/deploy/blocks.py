@@ -154,7 +154,7 @@ def _prune_steps(run: Run) -> list[Step]:
     for name in (name for name in run.site.record.components if name not in declared):
         run.site.warn(
             f"The component {name} is installed, but deploy.py does not declare it, so it is left "
-            f"as it is. `mlrack uninstall INVENTORY --data only={name}` removes it."
+            f"as it is. `mlrack uninstall --data only={name}` removes it."
         )
     rules = [part.component.rules for part in run.stack.selected_components]
     return [

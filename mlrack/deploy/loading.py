@@ -19,7 +19,7 @@ from pyinfra.api.state import BaseStateCallback, State
 from pyinfra.context import ctx_host, ctx_state
 
 from mlrack.deploy import catalog
-from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.errors import MlrackError, Problem, ProblemsError, as_message
 from mlrack.interrupts import exit_from_main_greenlet, set_termination_handler
 from mlrack.masking import mask_registered_secrets
 from mlrack.paths import TASKS
@@ -221,7 +221,8 @@ def refuse_to_run_a_task_file() -> None:
     else:
         return
     task = "TASK" if path.parent.name == "hosts" else "install"
-    raise PyinfraError(f"{path} is no deploy file. Run: pyinfra INVENTORY {module}.{task}")
+    command = f"pyinfra inventory {module}.{task}"
+    raise PyinfraError(as_message(f"{path} is not a deploy file. Run `{command}`."))
 
 
 def exit_on_signals() -> None:

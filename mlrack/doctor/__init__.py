@@ -2,6 +2,7 @@
 
 from mlrack.doctor.report import examine_cluster, format_finding
 from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.errors import as_message
 from mlrack.run import Run
 
 _SHOWN_AFTER_FAILURE = 5
@@ -15,5 +16,5 @@ def explain_failure(run: Run, *, deploying: bool = False) -> str:
         return ""
     paragraphs = [f"doctor: {format_finding(found)}" for found in findings[:_SHOWN_AFTER_FAILURE]]
     if (more := len(findings) - _SHOWN_AFTER_FAILURE) > 0:
-        paragraphs.append(f"doctor: `mlrack doctor INVENTORY` shows {more} more.")
+        paragraphs.append(as_message(f"doctor: `mlrack doctor` shows {more} more."))
     return "".join(f"\n{text}\n" for text in paragraphs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlrack.doctor.finding import RULES, Finding, Rule
 from mlrack.doctor.snapshot import ClusterSnapshot
-from mlrack.errors import MlrackError, short_list
+from mlrack.errors import MlrackError, as_message, short_list
 from mlrack.kube.api.transport import ApiServerUnreachable
 from mlrack.kube.display import as_printable_line
 from mlrack.kube.objects import Obj
@@ -101,7 +101,7 @@ def format_finding(finding: Finding) -> str:
         *(("" if index else "evidence", line) for index, line in enumerate(finding.evidence)),
         ("remedy", finding.remedy),
         ("next", finding.command),
-        *(("" if index else "so also", line) for index, line in enumerate(follows)),
+        *(("" if index else "effects", line) for index, line in enumerate(follows)),
     ]
     lines = (f"  {label + ':' if label else '':10}{text}" for label, text in rows if text)
     return "\n".join([f"{short_list([finding.subject, *finding.also])} [{finding.rule}]", *lines])
@@ -167,7 +167,7 @@ def _merge_findings_by_cause(findings: list[Finding]) -> list[Finding]:
                 also=tuple(also),
                 cause=as_printable_line(first.cause),
                 evidence=tuple(filter(None, map(as_printable_line, first.evidence))),
-                remedy=as_printable_line(first.remedy),
+                remedy=as_message(as_printable_line(first.remedy)),
                 consequences=_merge_findings_by_cause(
                     [each for found in group for each in found.consequences]
                 ),

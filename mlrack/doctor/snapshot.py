@@ -27,6 +27,7 @@ from mlrack.masking import mask_message
 from mlrack.run import Run
 from mlrack.settings import Settings
 from mlrack.site import Machine
+from mlrack.suggestions import complete_command
 
 T = TypeVar("T")
 
@@ -46,15 +47,16 @@ class ClusterSnapshot:
         settings: Settings,
         machines: Iterable[Machine] = (),
         *,
-        arguments: Iterable[str] = ("INVENTORY",),
+        has_site: bool = True,
+        data_options: Iterable[str] = (),
         namespace: str | None = None,
         deploying: bool = False,
         components: Iterable[Component],
     ) -> None:
         """Start an empty snapshot.
 
-        `arguments` are the inventory and options for suggested commands, and are empty without a
-        site. `namespace` is the one to read if the caller may not list all namespaces.
+        `data_options` are the KEY=VALUE settings that suggested commands repeat. `namespace` is the
+        one to read if the caller may not list all namespaces.
         """
         self.client, self.settings, self.machines = client, settings, list(machines)
         self.deploying = deploying
@@ -68,7 +70,8 @@ class ClusterSnapshot:
         self.host_errors: dict[str, str] = {}
         self.unchecked: list[str] = []
         self.now = datetime.now(UTC)
-        self._arguments, self.namespace = list(arguments), namespace
+        self._has_site, self.namespace = has_site, namespace
+        self._options = [word for item in data_options for word in ("--data", item)]
         self._answers: dict[Any, Any] = {}
         self._read = cache(client.read)
         self._logs: dict[str, str | None] = {}
@@ -96,7 +99,7 @@ class ClusterSnapshot:
 
         Without both, the platform's rules would report whatever they cannot see as missing.
         """
-        return bool(self._arguments) and not self.is_limited_to_one_namespace
+        return self._has_site and not self.is_limited_to_one_namespace
 
     def enabled(self, component: str) -> bool:
         chosen = not self.settings.only or component in self.settings.only
@@ -224,13 +227,11 @@ class ClusterSnapshot:
         return shlex.join(["ssh", next(names, node), shlex.join(command)])
 
     def deploy_command(self) -> str:
-        inventory, *options = self._arguments or ["INVENTORY"]
-        return shlex.join(["pyinfra", inventory, "deploy.py", *options])
+        return self.mlrack_command("deploy")
 
-    def mlrack_command(self, *command: str, operand: str) -> str:
-        """Return an mlrack command line for this site, with the operand after the inventory."""
-        inventory, *options = self._arguments or ["INVENTORY"]
-        return shlex.join(["mlrack", *command, inventory, operand, *options])
+    def mlrack_command(self, *words: str) -> str:
+        """Return an mlrack command line with this run's inventory and settings."""
+        return complete_command(shlex.join(["mlrack", *words, *self._options]))
 
     def _list_from_api_server(self, kind: str) -> list[Obj]:
         fields = _FIELDS.get(kind, "")

@@ -13,6 +13,7 @@ import click
 
 from mlrack.kube.changes import Action, Change, FieldChange
 from mlrack.masking import mask_text
+from mlrack.suggestions import complete_commands
 
 _COLOURS: dict[Action, str] = {
     "create": "green",
@@ -64,7 +65,7 @@ def plan_lines(changes: Mapping[str, list[Change]], *, full: bool) -> Iterator[s
             name, _summarised_change_lines(rest[name]) if name in bulky else lines
         )
     if bulky:
-        yield f"This plan is shortened. {_UNFOLD} every object and field."
+        yield complete_commands(f"This plan is shortened. {_UNFOLD} every object and field.")
     yield f"Due: {_format_action_counts(due)}."
 
 
@@ -78,7 +79,9 @@ def change_lines(changes: Iterable[Change], *, diff: bool, full: bool = False) -
         for field in shown:
             yield from (f"          {line}" for line in _field_change_lines(field))
         if hidden := len(fields) - len(shown):
-            yield f"          {hidden} folded, of {len(fields)} fields; {_UNFOLD} them"
+            yield complete_commands(
+                f"          {hidden} folded, of {len(fields)} fields; {_UNFOLD} them"
+            )
 
 
 def as_printable_line(text: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 from mlrack.errors import MlrackError
 from mlrack.kube.api.transport import ApiError
 from mlrack.kube.apply import apply_order_rank
+from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.discovery import ApiResource
 from mlrack.kube.names import COMPONENT, WORKLOADS
@@ -25,6 +26,7 @@ from mlrack.kube.parallel import parallel_map
 FORMAT = 2
 # kube-system is always there and never deleted, so the record outlives all that it lists.
 RECORD = Ref("", "ConfigMap", "kube-system", "mlrack-record")
+RECORD_CHANGE = Change("change", str(RECORD), note="mlrack's record of what it installed")
 _KEY, _COMPRESSED_KEY = "record.json", "record.json.xz"
 _CONFIG_MAP_BYTES = 2**20
 # Each step lists all the teams again, so the window must reach back to the step before.

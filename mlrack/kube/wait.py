@@ -25,7 +25,7 @@ _QUIET_SECONDS = 5
 # A controller gets this long to recover by itself before it is restarted.
 _CURE_AFTER_SECONDS = 10
 _INDENT = " " * 4
-_REMEDY = "`mlrack doctor INVENTORY` looks for the cause. A new run goes on from here."
+_REMEDY = "`mlrack doctor` looks for the cause. A new run goes on from here."
 
 
 @dataclass(frozen=True)

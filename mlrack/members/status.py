@@ -215,4 +215,4 @@ def _simplify_kueue_message(message: str) -> str:
         return "; ".join(f"needs {more} more {name} of {flavor}" for name, flavor, more in short)
     if "maximum capacity" in message:
         return "never: it asks for more than the queue's whole quota"
-    return message.rpartition("to pod set ")[2] or "its turn has not come"
+    return message.rpartition("to pod set ")[2] or "it has not been admitted yet"

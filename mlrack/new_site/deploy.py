@@ -1,4 +1,4 @@
-"""pyinfra inventory deploy.py"""
+"""Install the platform. `mlrack deploy` runs this file."""
 
 from mlrack.deploy import prune, together
 from mlrack.tasks import (

@@ -138,7 +138,7 @@ def _require_hosts_caught_up(run: Run) -> None:
     for host in state.active_hosts - {leader}:
         if done & _operation_hashes(host, complete=False):
             raise MlrackError(
-                f"The cluster's turn has come before {host.name} is prepared.",
+                f"The cluster's steps would run before {host.name} is prepared.",
                 "Leave out --serial and --no-wait. Restarts go one node at a time without them.",
             )
 

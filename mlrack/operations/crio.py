@@ -97,9 +97,11 @@ def _needed_hooks_dir_changes(facts: HostFacts, folders: Sequence[str]) -> _Hook
     field = FieldChange("hooks_dir", list(crio.hooks_dir), list(merged))
     changes = file_changes(present, edits, field)
     if restart:
-        changes.append(Change("restart", "crio", note="an earlier run did not" if owed else ""))
+        changes.append(Change("restart", "crio", note="left from an earlier run" if owed else ""))
     elif follow_up:
-        changes.append(Change("run", "crio", note="what follows its last restart"))
+        changes.append(
+            Change("run", "crio", note="the steps that were left undone after its last restart")
+        )
     check = ["crio", "--config", crio.config_path, "--config-dir", folder, "config"]
     if not any(file.path == crio.config_path for file in crio.files):
         check[2] = ""  # cri-o tolerates a missing config file only if --config is empty.
@@ -118,7 +120,7 @@ def merged_hooks_dir_and_drop_in(
     if broken := next((file for file in others if file.error), None):
         raise MlrackError(
             f"cri-o cannot use {broken.path}: {broken.error}.",
-            "Mend the file, or move it out of cri-o's folders: it reads backups too.",
+            "Fix the file, or move it out of cri-o's folders: cri-o reads backup copies too.",
         )
     base = crio.hooks_dir if crio.hooks_dir_forced else effective_hooks_dir(others)
     known = {posixpath.normpath(folder) for folder in base}

@@ -98,7 +98,7 @@ def one_host_at_a_time(host: Host) -> Iterator[None]:
         if sequence.failed:
             raise MlrackError(
                 f"{host.name} was left as it is, because {sequence.failed} failed before it.",
-                f"Mend {sequence.failed}, or leave it out with --limit, then run again.",
+                f"Fix {sequence.failed}, or leave it out with --limit, then run again.",
             )
         sequence.failed = host.name
         yield

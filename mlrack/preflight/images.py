@@ -34,7 +34,7 @@ def missing_image_problems(run: Run, find_missing: Callable[[], list[str]]) -> I
     try:
         missing = find_missing()
     except MlrackError as error:
-        remedy = error.remedy or "Mend the registry, or this machine's route to it."
+        remedy = error.remedy or "Fix the registry, or this machine's route to it."
         yield Problem(setting, error.cause, f"{remedy} `allow_missing_images` skips this check.")
     else:
         if missing:

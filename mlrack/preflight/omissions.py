@@ -42,7 +42,7 @@ def check_unset_setting_loses_nothing(
         if isinstance(default, list | tuple):
             default = [item.model_dump(exclude_unset=True) for item in default]
         written = f"{setting} = {default!r}".replace("'", '"')
-        cause = f"It is not set, and that would take away {short_list(lost, _NAMED)}."
+        cause = f"It is not set, so a deploy would take away {short_list(lost, _NAMED)}."
         yield Problem(setting, cause, f"Write `{written}` if that is meant. {_LOST}")
 
 

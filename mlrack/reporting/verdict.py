@@ -9,6 +9,7 @@ from pyinfra.api.state import State, StateStage
 
 from mlrack.errors import short_list
 from mlrack.kube.changes import Change
+from mlrack.kube.record import RECORD_CHANGE
 from mlrack.pyinfra_internals import (
     has_detected_changes,
     is_idempotent,
@@ -18,6 +19,7 @@ from mlrack.pyinfra_internals import (
 from mlrack.reporting.report import RunReport
 from mlrack.run import Run
 from mlrack.stack.upgrade import UpgradeHeldForNonJobReason
+from mlrack.suggestions import complete_commands
 
 _NAMED = 3
 _NAMED_HOSTS = 8
@@ -53,7 +55,7 @@ def print_run_summary(state: State, report: RunReport) -> None:
     if run and finished and not state.failed_hosts and (state.is_executing or not report.errors):
         notes = [line for lines in run.notes for line in lines()] if state.is_executing else []
         lines, colour = (
-            [*notes, format_change_summary(run)],
+            [*map(complete_commands, notes), format_change_summary(run)],
             "yellow" if run.plan.held_changes else "green",
         )
     else:
@@ -67,6 +69,8 @@ def format_change_summary(run: Run) -> str:
     if not done and not run.state.check_for_changes:
         return "Nothing was changed. Leave out -y to see what is due."
     parts = [*_lines_by_heading(run, lambda _: True), *_user_operation_lines(run)]
+    if not parts and any(RECORD_CHANGE in changes for changes in run.plan.changes.values()):
+        parts = ["only mlrack's own record of what it has installed"]
     if not parts and not run.plan.held_changes:
         return "Converged: nothing was changed." if done else "Converged: nothing is due."
     heading = "Changed:" if done else "Nothing was changed. Due:"
@@ -87,10 +91,14 @@ def format_changes_before_failure(run: Run) -> str:
 
 
 def _lines_by_heading(run: Run, is_wanted: Callable[[Change], bool]) -> Iterator[str]:
-    """Yield a line for each component, which names its changes, or counts them if many."""
+    """Yield a line for each component, which names its changes, or counts them if many.
+
+    The update of mlrack's own record is left out, since it follows almost every other change.
+    """
     unmade = ("held", "wait") if run.state.is_executing else ("held",)
     for heading, changes in run.plan.changes.items():
-        if made := [each for each in changes if each.action not in unmade and is_wanted(each)]:
+        shown = (each for each in changes if each.action not in unmade and each != RECORD_CHANGE)
+        if made := list(filter(is_wanted, shown)):
             counts = Counter(change.action for change in made)
             named = (f"{change.action} {change.subject}" for change in made)
             counted = (f"{count} {action}" for action, count in counts.items())
@@ -120,12 +128,12 @@ def advice_on_held_changes(run: Run) -> Iterator[str]:
     yield "Run again when that work has ended, or set disrupt_jobs = True to go ahead without it."
     if run.settings.queues_closed:
         yield (
-            "The queues are set to be closed (queues_closed). Once they are, a job that only waits "
-            "holds a change only if it would be lost by it: delete such a job, and submit it again "
+            "The queues are set to be closed (queues_closed). Once they are, a waiting job holds "
+            "back only a change that would destroy it. Delete such a job, and submit it again "
             "afterwards."
         )
     else:
-        yield "To let a busy cluster run empty, set queues_closed = True and deploy."
+        yield "To stop new jobs from starting meanwhile, set queues_closed = True and deploy."
 
 
 def format_failure_summary(state: State, run: Run | None, report: RunReport) -> str:
@@ -140,13 +148,13 @@ def format_failure_summary(state: State, run: Run | None, report: RunReport) -> 
                 name = operation_name(state, key)
                 on_cluster = run and key in run.cluster_operations
                 if not (error := run and run.failures.get("" if on_cluster else host.name)):
-                    return f"Failed: {name}, on {host}.\nMend what its output shows, and run again."
+                    return f"Failed: {name}, on {host}.\nFix the error that it shows and run again."
                 where = "" if on_cluster else f", on {host}"
                 cause = error.cause.splitlines()[0]
                 return f"Failed: {name}{where}. {cause}\n{error.remedy}".strip()
     if report.stopped or not state.failed_hosts:
         first = (report.stopped or "It stopped early.").splitlines()[0]
-        return f"Failed: {first}\nMend what is shown above, if anything, and run again."
+        return f"Failed: {first}\nFix any error that is shown above, and run again."
     names = ", ".join(sorted(host.name for host in state.failed_hosts))
     return f"Failed: {names} cannot be reached.\n{advice_on_unreachable_hosts(run)}"
 
@@ -159,4 +167,4 @@ def advice_on_unreachable_hosts(run: Run | None) -> str:
     if nodes:
         command = f"mlrack node drain {nodes[0] if len(nodes) == 1 else 'NODE'}"
         advice += f" If a node stays off, `{command}` takes it out of service, and runs skip it."
-    return advice
+    return complete_commands(advice)

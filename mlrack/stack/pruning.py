@@ -11,7 +11,7 @@ from mlrack.kube.names import GUARDS, TEAM, WORKLOADS
 from mlrack.kube.normalise import is_custom_resource
 from mlrack.kube.objects import Ref, dig, labels
 from mlrack.kube.prune import RemovalPlan, execute_removal, plan_removal
-from mlrack.kube.record import RECORD, InstallRecord, InstallRecordEntry, component_note_key
+from mlrack.kube.record import RECORD_CHANGE, InstallRecord, InstallRecordEntry, component_note_key
 from mlrack.site import Site
 from mlrack.stack import guard, intake
 from mlrack.stack.chart_steps import ChartDeleteHooks
@@ -168,7 +168,7 @@ def _warnings_about_kept_objects(site: Site, kept: dict[Ref, str]) -> Iterator[s
         yield (
             f"These teams were removed, and their data and limits stay: "
             f"{short_list(sorted(teams), 8)}. "
-            "`mlrack team purge INVENTORY TEAM` deletes what one has left."
+            "`mlrack team purge TEAM` deletes what a team has left."
         )
     volumes = site.live.list("v1", "PersistentVolume") if teams else []
     claimed_from = {Ref.of(each): dig(each, "spec", "claimRef", "namespace") for each in volumes}
@@ -181,4 +181,4 @@ def _warnings_about_kept_objects(site: Site, kept: dict[Ref, str]) -> Iterator[s
 def _plan_record_update(site: Site, record: InstallRecord) -> list[Change]:
     if site.record_with_pending_notes(record) == site.record:
         return []
-    return [Change("change", str(RECORD), note="mlrack's record of what it installed")]
+    return [RECORD_CHANGE]

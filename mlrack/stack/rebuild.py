@@ -113,7 +113,7 @@ class RemoveWorkloadsStep(Step):
         present = read_objects_metadata(self._site.cluster, self._removed)
         if missing := [self._wanted[ref] for ref in self._removed if ref not in present]:
             self._site.before_write()
-            self._site.progress(f"Putting back {len(missing)} objects that were taken down")
+            self._site.progress(f"Putting back {len(missing)} objects that the rebuild removed")
             apply(self._stack.planner, missing, self._site.waiter)
 
     def _deletion_groups(self) -> list[dict[Ref, Obj]]:

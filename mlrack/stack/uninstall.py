@@ -8,7 +8,7 @@ from mlrack.kube.changes import Change
 from mlrack.kube.objects import Obj, Ref, dig
 from mlrack.kube.occupants import crd_storage_version_and_kind
 from mlrack.kube.prune import RemovalPlan, execute_removal, will_be_reclaimed
-from mlrack.kube.record import InstallRecordEntry
+from mlrack.kube.record import RECORD_CHANGE, InstallRecordEntry
 from mlrack.stack import adoption, existing, guard, intake, upgrade
 from mlrack.stack.finalizers import delete_custom_resources, wait_briefly_until_gone
 from mlrack.stack.pruning import PruneStep
@@ -99,7 +99,7 @@ class UninstallStep(PruneStep):
                 *self._changes_with_hooks(removal),
                 *self._claims_deleted_with_namespaces(removal),
             ]
-        return [Change("change", "the record")]
+        return [RECORD_CHANGE]
 
     def kept_objects_with_reasons(self) -> dict[Ref, str]:
         return self._plan_removal().kept

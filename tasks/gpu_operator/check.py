@@ -38,8 +38,8 @@ _NOTE = "gpu_check"
 _LOG_LINES = 10
 _BUSY = "all are in use"
 _REMEDY = (
-    "Try `nvidia-smi` on that host, or in its nvidia-driver-daemonset pod, and `mlrack doctor "
-    "INVENTORY`. A new run checks again; gpu_check = False turns the check off."
+    "Try `nvidia-smi` on that host, or in its nvidia-driver-daemonset pod, and `mlrack doctor`. "
+    "A new run checks again; gpu_check = False turns the check off."
 )
 
 

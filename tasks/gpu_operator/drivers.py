@@ -148,7 +148,7 @@ def check_mixed_driver_versions(site: Site, setup: GpuSetup) -> Iterator[Problem
             f"{cause}. GPU Operator {setup.operator_version} would switch to that by ending all "
             "its drivers at once.",
             f'{one}, deploy with stack_release = "2026.08", and then set the different '
-            "versions. Or, while no job runs: `mlrack uninstall INVENTORY --data "
+            "versions. Or, while no job runs: `mlrack uninstall --data "
             "only=gpu_operator`, then deploy.",
         )
     elif switching and major_minor(running) != major_minor(setup.operator_version):

@@ -86,7 +86,7 @@ class GpusReadyGate(Gate):
                         f"its GPUs need {variable.name}={variable.value}", outdated=True
                     )
         if self._adjusted and self._roll_out:
-            reason = "its pods do not have the adjustment yet"
+            reason = "its pods do not have the adjusted policy yet"
             return PendingReason(
                 reason, faults=[Fault("adjusted", reason, retry=self._roll_out_once)]
             )
@@ -255,12 +255,12 @@ def _why_gpus_are_not_ready(node: GpuNode, spec: Obj) -> PendingReason | None:
     layout, state = node.labels.get(MIG_CONFIG, MIG_OFF), node.labels.get(MIG_STATE)
     if state == "failed" and layout != MIG_OFF:
         return PendingReason(
-            f"could not take the MIG layout {layout}: see the log of its nvidia-mig-manager pod, "
+            f"could not apply the MIG layout {layout}: see the log of its nvidia-mig-manager pod, "
             "and check that the layout suits the GPU and that no job is using it",
             hopeless=MIG_CONFIG in node.list_from_mlrack_annotation("labels"),
         )
     if state != "success" and (state or layout != MIG_OFF):
-        return PendingReason(f"is taking the MIG layout {layout} ({state or 'not begun'})")
+        return PendingReason(f"is applying the MIG layout {layout} ({state or 'not begun'})")
     if stopped := stopped_driver_upgrade(node.obj, spec):
         return PendingReason(stopped.state)
     if step := driver_upgrade_state(node.obj, spec):

@@ -57,7 +57,7 @@ def driver_change_held_for_jobs(node: GpuNode, jobs: list[Obj]) -> Change:
 
 
 class NodeRolloutStep(Step):
-    name = "GPU Operator: bring the change to the nodes"
+    name = "GPU Operator: update the nodes"
     component = "gpu_operator"
 
     def __init__(self, site: Site) -> None:
@@ -273,7 +273,7 @@ class NodeRolloutStep(Step):
 class ReportBusyNodesStep(Step):
     """A step that only reports the nodes that got a job during the rollout of the GPU software."""
 
-    name = "GPU Operator: name the busy nodes"
+    name = "GPU Operator: report the nodes that became busy"
     component = "gpu_operator"
 
     def __init__(self, rollout: NodeRolloutStep) -> None:
@@ -311,6 +311,6 @@ def _rollout_failed_error(nodes: list[GpuNode], driver: str, error: MlrackError)
         f"{what} failed on {names_of(nodes)}, so the rollout has stopped. {closed} cordoned, and "
         f"no further one is changed. {error.cause}",
         f"Put the earlier {'gpu_driver_version' if driver else 'settings'} back and deploy. Or "
-        "mend the node and run again, or go on without it: "
-        f"`mlrack node drain INVENTORY {nodes[0].name}`.",
+        "repair the node and run again, or go on without it: "
+        f"`mlrack node drain {nodes[0].name}`.",
     )

@@ -179,7 +179,7 @@ def _node_problems(run: ClusterRun) -> Iterator[Problem]:
         yield warning_problem(
             short_list(strangers, 8),
             "The inventory lacks this node, so it is left as it is.",
-            "List its host again. To take it out, list it and run `mlrack node retire`.",
+            "List its host again. To take it out, list it and run `mlrack node retire NODE`.",
         )
     # A recovery deletes the Nodes of the lost control planes.
     for node in () if recovering_host(run) else run.nodes:
@@ -190,5 +190,6 @@ def _node_problems(run: ClusterRun) -> Iterator[Problem]:
             yield Problem(
                 node.host.name,
                 f"It has not joined, and the cluster has a node named {node.name} already.",
-                "If that was this host, run `mlrack node retire`. Otherwise give it a `node_name`.",
+                f"If that was this host, run `mlrack node retire {node.name}`. Otherwise give it "
+                "a `node_name`.",
             )

@@ -157,7 +157,7 @@ class ClusterRun(Run):
             vars(self).pop("all_components_stack", None)
             if self.site.retired:
                 self.site.warn(
-                    "To join a retired host again, run deploy.py once without it in the inventory. "
+                    "To join a retired host again, deploy once without it in the inventory. "
                     "Then list it again, and run cluster.py."
                 )
 

@@ -74,7 +74,11 @@ class ControlPlaneRecovery:
         for node in (node for node in self.heads if node.facts.is_set_up_by_mlrack):
             yield from self._surviving_host_problems(node)
         if not self.heads:
-            yield Problem("inventory", "No control plane answers.", "List a host for one.")
+            yield Problem(
+                "inventory",
+                "No control plane answers.",
+                "List a reachable host in `control_plane`.",
+            )
         elif unfit := list(host_checks.system_problems(self.heads[0])):
             yield from unfit
         else:
@@ -119,4 +123,4 @@ class ControlPlaneRecovery:
             yield Problem("api_address", cause, remedy)
         for name in ("pod_cidr", "service_cidr"):
             if getattr(settings, name) != (had := getattr(saved, name)):
-                yield Problem(name, f"The cluster had {had}.", "Set it to that.")
+                yield Problem(name, f"The cluster had {had}.", "Set it to that range.")

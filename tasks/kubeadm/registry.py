@@ -77,7 +77,7 @@ def plan_push(run: ClusterRun) -> Iterator[PlannedWork]:
         if run.kubeadm_init_host:  # kubeadm would wait for its images in vain.
             raise MlrackError(
                 f"A new cluster needs the registry on {name}, which is not part of this run.",
-                "Mend that host, leave out --limit, and run again.",
+                "Fix that host, leave out --limit, and run again.",
             )
     elif store := _store_to_push(run, node):
         change = Change("run", f"the push of {len(store.images)} images to {name}")

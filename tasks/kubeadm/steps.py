@@ -145,5 +145,5 @@ def _run_summary_lines(run: ClusterRun) -> list[str]:
     if not run.stack.selected_components:
         lines.append("mlrack has installed no pod network. The nodes are Ready once they have one.")
     if set(run.site.record.components) <= set(run.listed):
-        lines.append("To install the platform on it: pyinfra inventory deploy.py")
+        lines.append("To install the platform on it, run `mlrack deploy`.")
     return lines

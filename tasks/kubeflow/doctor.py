@@ -22,7 +22,7 @@ def sidecar_missing(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for pod in filter(lacks_sidecar, cluster.list_or_empty_if_refused("Pod")):
         yield Finding(
             qualified_name(pod),
-            "It runs without Istio's sidecar, and so believes whoever claims a user's name.",
+            "It runs without Istio's sidecar, and so accepts any user name without checking it.",
             ["it started while the injector was missing"],
             "A deploy brings the injector back, and restarts the pod.",
             cluster.deploy_command(),

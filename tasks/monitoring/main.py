@@ -100,7 +100,7 @@ def _service_monitors_and_alerts(site: Site, prometheus: Obj) -> list[Obj]:
 def _check_prometheus_selectors(site: Site) -> Iterator[Problem]:
     if not (prometheus := foreign_prometheus(site)):
         cause = "The cluster's Prometheus Operator runs no Prometheus, so nothing is scraped."
-        yield warning_problem("monitoring", cause, "Give it one, and deploy again.")
+        yield warning_problem("monitoring", cause, "Create a Prometheus for it, and deploy again.")
         return
     spec, home = prometheus["spec"], namespace_of(prometheus)
     wanted = [("rule", home), ("serviceMonitor", home)]
@@ -114,5 +114,5 @@ def _check_prometheus_selectors(site: Site) -> Iterator[Problem]:
             selector_matches_labels(spec[where], marks) if where in spec else namespace == home
         )
         if not looks_there or f"{kind}Selector" not in spec:
-            cause = f"{Ref.of(prometheus)} takes no {kind}s from {namespace}, and so lacks ours."
+            cause = f"{Ref.of(prometheus)} takes no {kind}s from {namespace}, where mlrack's are."
             yield warning_problem("monitoring", cause, f"Widen its {kind}Selector or {where}.")

@@ -32,5 +32,5 @@ def check_last_network_results(cluster: ClusterSnapshot) -> Iterator[Finding]:
                 cause,
                 [fault],
                 f"{remedy} This finding stays until the check passes.",
-                cluster.mlrack_command("verify", operand="--check=network"),
+                cluster.mlrack_command("verify", "--check=network"),
             )

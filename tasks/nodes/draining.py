@@ -46,7 +46,7 @@ def recheck_node(run: Run, name: str, check: NodeCheck, drain_state: str = "") -
     raise MlrackError(
         f"{name} stays {drain_state}, since the cluster has changed meanwhile.\n\n"
         f"{format_problem_table(errors)}",
-        "Fix that and run again, or call it off with `mlrack node return`.",
+        f"Fix that and run again, or cancel the drain with `mlrack node return {name}`.",
     )
 
 
@@ -119,7 +119,7 @@ def await_evicted_controllers(
         raise MlrackError(
             f"{node_name} is empty, but the platform does not run without it. {error.cause}",
             "Make room on another node and drain it again, or bring it back with "
-            "`mlrack node return`. `mlrack doctor INVENTORY` looks for the cause.",
+            f"`mlrack node return {node_name}`. `mlrack doctor` looks for the cause.",
         ) from None
 
 

@@ -60,7 +60,7 @@ def _warn_of_drained_or_unlisted_nodes(site: Site) -> Iterator[Problem]:
         if drain_state(node.obj) == DRAINED:
             cause = "It is drained, and the run goes on without it."
             yield warning_problem(
-                node.name, cause, "`mlrack node return INVENTORY NODE` brings it back."
+                node.name, cause, f"`mlrack node return {node.name}` brings it back."
             )
         elif site.machines and not node.settings:
             yield warning_problem(

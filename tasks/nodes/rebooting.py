@@ -136,7 +136,7 @@ def reboot_and_return(run: Run, name: str, command: str | None) -> None:
     except MlrackError as error:
         raise MlrackError(
             f"{error.cause}\n{name} is out of service, and no further node was rebooted.",
-            f"Fix that and reboot it again, or run `mlrack node return INVENTORY {name}`. To go "
+            f"Fix that and reboot it again, or run `mlrack node return {name}`. To go "
             "on without it, drain it.",
         ) from None
     draining.resize_quotas(run)

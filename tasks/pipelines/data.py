@@ -95,7 +95,7 @@ def missing_secret_problem(secret: str, claim: str, keys: Iterable[str]) -> Prob
     return Problem(
         f"Secret/{NAMESPACE}/{secret}",
         f"It is missing, but the claim {claim} is there. New keys might not open that data.",
-        "Put it back with `mlrack restore INVENTORY DIR --credentials-only`, or with the "
+        "Put it back with `mlrack restore DIR --credentials-only`, or with the "
         "old values that a running pod's environment still has: "
         f"`kubectl -n {NAMESPACE} create secret generic {secret} --from-literal "
         f"{' --from-literal '.join(wanted)}`. Or delete the claim, and its data with it.",

@@ -111,7 +111,7 @@ def _check_mysql_accepts_logins(cluster: ClusterSnapshot) -> Iterator[Finding]:
             "start: that was cut short, or the Secret mysql-secret has changed since.",
             refused[0][1],
             "Put the Secret's old password back. If Pipelines has never worked here, start afresh: "
-            "`mlrack uninstall INVENTORY --delete-data --data only=pipelines`, then deploy.",
+            "`mlrack uninstall --delete-data --data only=pipelines`, then deploy.",
             refused[0][0].logs_command,
             breaks=[qualified_name(troubled.pod) for troubled, _ in refused],
         )

@@ -189,8 +189,8 @@ def _check_not_a_downgrade(site: Site, upgrade: Upgrade) -> Iterator[Problem]:
             yield Problem(
                 "pipelines",
                 f"This would be a downgrade from {old} to {new}, which cannot read its database.",
-                f'Set pipelines_version = "{old}", or start afresh with `mlrack uninstall '
-                "INVENTORY --delete-data --data only=pipelines`.",
+                f'Set pipelines_version = "{old}", or start afresh with '
+                "`mlrack uninstall --delete-data --data only=pipelines`.",
             )
             return
 

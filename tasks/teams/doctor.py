@@ -21,7 +21,7 @@ def check_network_enforces_policies(cluster: ClusterSnapshot) -> Iterator[Findin
         return
     results = cluster.get(RESULTS.kind, RESULTS.name, RESULTS.namespace)
     reason = why_policies_are_ignored(results, cluster.all("DaemonSet"))
-    subject, test = "the pod network", cluster.mlrack_command("verify", operand=enforcement.CHECK)
+    subject, test = "the pod network", cluster.mlrack_command("verify", enforcement.CHECK)
     if reason:
         yield Finding(subject, enforcement.IGNORED, [reason], enforcement.REMEDY, test)
     elif reason is None and enforcement.can_network_be_tested(cluster.all("Node")):

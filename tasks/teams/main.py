@@ -132,7 +132,10 @@ def _declare_team_steps(site: Site, supplied_objects: list[Obj]) -> None:
         kubernetes.wait("the Profiles are served", profiles.ProfilesReconciledGate(site))
         kubernetes.run(
             ObjectEditsStep(
-                site, "teams", "Part namespaces from Profiles", profiles.profile_owner_ref_removals
+                site,
+                "teams",
+                "Detach namespaces from their Profiles",
+                profiles.profile_owner_ref_removals,
             )
         )
         kubernetes.apply("notebooks' defaults", profiles.pod_defaults(site))

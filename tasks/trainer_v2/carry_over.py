@@ -59,7 +59,7 @@ class BeginTrainJobMigrationStep(Step):
         # Such jobs get this far only with `upgrade_with_jobs` or `disrupt_jobs`.
         for job in self._unmigratable_trainjobs():
             self._site.warn(f"{Ref.of(job)} will not start after the upgrade. Submit it again.")
-        return [Change("run", "a carry-over of the TrainJobs that wait in a queue")]
+        return [Change("run", "the migration of the TrainJobs that wait in a queue")]
 
     def execute(self) -> None:
         uids = [job["metadata"]["uid"] for job in self._unmigratable_trainjobs()]

@@ -161,7 +161,7 @@ def test_a_tasks_file_says_how_to_run_it(site, name):
     done = site.run(BIN / "pyinfra", "-y", "inventory", CHECKOUT / "tasks" / name)
 
     assert done.returncode == 1
-    assert f"pyinfra INVENTORY mlrack.tasks.{name.partition('/')[0]}." in done.output
+    assert f"pyinfra inventory mlrack.tasks.{name.partition('/')[0]}." in done.output
 
 
 def test_a_sites_operations_run_where_they_stand_and_show_in_the_plan(site):

@@ -110,7 +110,7 @@ def test_what_follows_from_a_fault_is_folded_under_it(stage):
     follows = {each["rule"]: each["subjects"] for each in found["consequences"]}
     assert follows["node-without-gpus"] == ["gpu-1"]
     assert follows["object-missing"] == ["LocalQueue/ml-jobs/never-made"]
-    assert "so also:  gpu-1: The node offers no" in format_finding(report.findings[0])
+    assert "effects:  gpu-1: The node offers no" in format_finding(report.findings[0])
 
 
 def test_a_root_cause_comes_before_a_fault_that_has_done_no_harm_yet(stage):

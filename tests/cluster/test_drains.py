@@ -127,7 +127,7 @@ def test_the_second_of_two_drains_is_refused_and_the_first_returns_once_the_othe
     findings = json.loads(mlrack(deployed, "doctor", "inventory", "--json").stdout)["findings"]
 
     [drained] = [finding for finding in findings if finding["rule"] == "node-drained"]
-    assert drained["command"].startswith(f"mlrack node return inventory {first}")
+    assert drained["command"].startswith(f"mlrack node return {first}")
     assert "controller-down" in {each["rule"] for each in drained["consequences"]}
 
     done = mlrack(deployed, "node", "return", "inventory", first, "-y")

@@ -131,7 +131,7 @@ def test_mig_is_set_up_and_undone(client, strategy, replicas, resources):
 def test_a_layout_that_does_not_fit_ends_the_wait(client):
     site = site_of(HOSTS, client, gpu_sharing=[{"nodes": ["gpu-1"], "mig": "all-9g.1gb"}])
 
-    with pytest.raises(MlrackError, match=r"Gave up .*gpu-1 could not take the MIG layout"):
+    with pytest.raises(MlrackError, match=r"Gave up .*gpu-1 could not apply the MIG layout"):
         converge_here(site)
 
 

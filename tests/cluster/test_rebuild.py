@@ -201,7 +201,7 @@ def test_what_might_not_come_back_is_not_taken_down(deployed):
     client = deployed.client()
     # This comes before the cordon, which may give every component a reason of its own.
     restarting = mlrack(deployed, "rebuild", "inventory", gpu_driver_version=DRIVER).output
-    assert "converged in place: the deploy has to restart something on a node" in restarting
+    assert "not reinstalled: the deploy has to restart something on a node" in restarting
     [mysql] = client.list("v1", "Pod", "kubeflow", labels="app=mysql")
     kubectl(deployed, "cordon", mysql["spec"]["nodeName"])
     ignored = [{"kind": "Deployment", "name": "volcano-scheduler", "fields": ["spec.replicas"]}]
@@ -213,9 +213,9 @@ def test_what_might_not_come_back_is_not_taken_down(deployed):
 
     assert done.returncode == 1 and "Give -y" in done.output and mlrack_writes(deployed) == []
     for words in (
-        "Pipelines is converged in place: Deployment/kubeflow/",
-        "Volcano is converged in place: the fields that `ignore_fields` names",
-        "Trainer v1 is converged in place: it gets images",
+        "Pipelines is not reinstalled: Deployment/kubeflow/",
+        "Volcano is not reinstalled: the fields that `ignore_fields` names",
+        "Trainer v1 is not reinstalled: it gets images",
     ):
         assert words in done.output
 
@@ -259,8 +259,8 @@ def test_the_deploy_follows_a_take_down_that_fails_and_one_that_fails_puts_all_b
 
     done = finish(start(deployed, *REBUILD, cwd=site, wait_timeout=10))
 
-    assert done.returncode == 1 and "The take-down has failed. Timed out" in done.output
-    assert "server.shell" in done.output.rpartition("The take-down has failed")[2], done.output
+    assert done.returncode == 1 and "The removal has failed. Timed out" in done.output
+    assert "server.shell" in done.output.rpartition("The removal has failed")[2], done.output
     assert "kueue-controller-manager" in renewed(deployed, old)
     eventually(lambda: wreckage(deployed) == [])
     client.create(job("PyTorchJob", "afterwards", "ml-jobs"))

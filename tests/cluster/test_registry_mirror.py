@@ -79,7 +79,7 @@ def test_a_rebuild_takes_down_only_what_can_be_pulled_again(lab):
 
     assert done.returncode == 3, done.output
     lacking = image_of(lab, OPERATOR)
-    assert f"Only converged trainer_v1, since the registry lacks {lacking}." in done.stdout
+    assert f"trainer_v1 was not reinstalled, since the registry lacks {lacking}." in done.stdout
     assert [old == new for old, new in zip(before, uids(lab), strict=True)] == [False, True]
 
 

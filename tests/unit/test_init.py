@@ -70,7 +70,7 @@ def test_a_site_has_every_example(made):
 def test_no_printed_command_deploys_without_a_question(made):
     _, output = made
     commands = re.findall(r"(?:pyinfra|mlrack) [^`\n]*", output)
-    assert "pyinfra inventory/sandbox.py deploy.py" in commands
+    assert "mlrack deploy inventory/sandbox.py" in commands
     assert [command for command in commands if {"-y", "--yes"} & set(command.split())] == []
     # Each timer is enabled by a command of its own, and the rebuild's follows its description.
     assert re.findall(r"enable --now (.*)", output) == [f"mlrack-{name}.timer" for name in TIMERS]

@@ -1,6 +1,6 @@
 """A lab with three kinds of GPU node, on the sandbox. In the folder above:
 
-pyinfra -y inventory deploy.py
+mlrack deploy -y
 """
 
 from mlrack.sandbox.inventory import Node, sandbox_groups

@@ -135,7 +135,7 @@ def _why_pods_fit_no_node(
     if sum(places.values()) >= pods.size:
         evidence = [f"{n} has {t[0]['key']}:{t[0]['effect']}" for n, t in barred.items() if t]
         cause = "The nodes that could take it have taints that it does not tolerate."
-        return cause, evidence[:5], "Send it through a queue, which tolerates the lab's taints."
+        return cause, evidence[:5], "Submit it to a queue, which adds the tolerations."
     if any(places.values()):
         evidence = [f"{pods.name} has {pods.size} pods; {sum(places.values())} would fit"]
         cause = "Even idle, the nodes could not hold all its pods at once."
@@ -184,7 +184,7 @@ def find_jobs_over_resource_quota(cluster: ClusterSnapshot) -> Iterator[Finding]
             ):
                 cause = f"Its pods would exceed the hard quota of {namespace_of(obj)}."
                 remedy, command = (
-                    "Ask for less, or for quota.",
+                    "Request less, or ask the administrator for more quota.",
                     cluster.kubectl("describe", on=quota),
                 )
                 yield Finding(qualified_name(obj), cause, over, remedy, command)

@@ -57,7 +57,7 @@ def find_drained_nodes(cluster: ClusterSnapshot) -> Iterator[Finding]:
             [f"its annotation {DRAIN} is {drain_state(node)}"]
             + [f"{qualified_name(pod)} waits for a node" for pod in (needed or waiting)[:3]],
             "Return it to service once it is repaired.",
-            cluster.mlrack_command("node", "return", operand=name_of(node)),
+            cluster.mlrack_command("node", "return", name_of(node)),
             breaks=[f"scheduling {qualified_name(pod)}" for pod in needed or waiting],
             normal=not needed,
         )

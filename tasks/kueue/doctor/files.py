@@ -102,7 +102,7 @@ def _check_queue_can_admit_job(cluster: ClusterSnapshot, obj: Obj) -> Iterator[F
             qualified_name(obj),
             f"Its queue {name_of(local)} is not Active.",
             [active.get("message", "")],
-            "See why the queue is not.",
+            "See why the queue is not Active.",
             cluster.kubectl("describe", on=local),
             needs=[qualified_name(local)],
         )
@@ -133,7 +133,11 @@ def _reasons_queue_never_admits(
         evidence = [f"the queue has only {', '.join(most)}"]
         yield f"It asks for {lacking}, which its queue does not cover", evidence, "Drop that."
     if over := describe_requests_over_limit(asked, most):
-        yield "It asks for more than its queue's whole quota", over, "Ask for less, or for quota."
+        yield (
+            "It asks for more than its queue's whole quota",
+            over,
+            "Request less, or ask the administrator for more quota.",
+        )
         return
     for each in sets:
         names = list(flavors_usable_by_pod(cluster, queue, each.spec))

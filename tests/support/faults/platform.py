@@ -354,7 +354,7 @@ def closed(stage):
     stage.change(stage.get("Queue", "default"), status={"state": "Closed"})
 
 
-@fault("sidecar-missing", "believes whoever claims")
+@fault("sidecar-missing", "accepts any user name")
 def a_page_that_started_without_the_injector(stage):
     pod = pod_of(stage, "ml-pipeline-ui", "kubeflow")
     stage.change(pod, {"metadata": {"annotations": {"mlrack/mesh": "1"}}})
