@@ -11,7 +11,7 @@ from mlrack.tasks.shared_storage.volumes import nfs_folder_of_volume
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import converge, deploy, plan
 from tests.support.lab import running_pod
-from tests.support.users import claim, pod, team
+from tests.support.users import claim_on, create_as_owner, pod, team
 
 CLAIM, VOLUME = "PersistentVolumeClaim", "PersistentVolume"
 NFS = {"kind": "nfs", "server": "nas.example.com", "path": "/srv/ml"}
@@ -43,20 +43,6 @@ def folder_of(client, namespace):
 def delete(client, kind, name, namespace=None):
     client.delete(client.get("v1", kind, name, namespace))
     eventually(lambda: client.get("v1", kind, name, namespace) is None)
-
-
-def create_as_owner(client, obj):
-    """The owner of the object's namespace creates it."""
-    namespace = obj["metadata"]["namespace"]
-    path = client.resource("v1", obj["kind"]).path(namespace)
-    headers = {"Impersonate-User": f"{namespace}@example.com"}
-    return client.transport.request("POST", path, obj, headers=headers).json()
-
-
-def claim_on(namespace, name, **spec):
-    wanted = claim(namespace, name)
-    wanted["spec"] |= {"accessModes": ["ReadWriteMany"], "storageClassName": "nfs-csi", **spec}
-    return wanted
 
 
 def stays_unbound(client, pending):

@@ -22,10 +22,15 @@ PROGRAMS = {
 }
 
 
+def controller_programs():
+    """Return the path of each file in the folder that MLRACK_CONTROLLERS names, by its name."""
+    folder = os.environ.get("MLRACK_CONTROLLERS")
+    return {path.name: path for path in Path(folder).iterdir()} if folder else {}
+
+
 def enable_real_controllers(site):
     """Enable only the components whose programs are at hand, and serve their images."""
-    folder = os.environ.get("MLRACK_CONTROLLERS")
-    found = {path.name: path for path in Path(folder).iterdir()} if folder else {}
+    found = controller_programs()
     enabled = {name: found.keys() >= set(files) for name, files in PROGRAMS.items()}
     site.write(gpu_operator_enabled=False, pipelines_enabled=False)
     site.write(**{f"{name}_enabled": value for name, value in enabled.items()})

@@ -59,6 +59,21 @@ def claim(namespace, name="results"):
     }
 
 
+def create_as_owner(client, obj):
+    """Create the object in the name of the owner of its team."""
+    namespace = obj["metadata"]["namespace"]
+    path = client.resource("v1", obj["kind"]).path(namespace)
+    headers = {"Impersonate-User": f"{namespace}@example.com"}
+    return client.transport.request("POST", path, obj, headers=headers).json()
+
+
+def claim_on(namespace, name, **spec):
+    """Return a claim on shared storage's StorageClass."""
+    wanted = claim(namespace, name)
+    wanted["spec"] |= {"accessModes": ["ReadWriteMany"], "storageClassName": "nfs-csi", **spec}
+    return wanted
+
+
 def _allowed(client, user, *request, **options):
     try:
         client.transport.request(*request, headers={"Impersonate-User": user}, **options)
