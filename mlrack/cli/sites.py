@@ -24,14 +24,11 @@ def open_site(inventory: str | None, data_options: tuple[str, ...]) -> Iterator[
 
 def site_from_default_kubeconfig(data_options: tuple[str, ...]) -> Site:
     """Return a site for the cluster that the user's kubectl would use, and say which that is."""
-    from mlrack.kube.api.kubeconfig import read_kubeconfig  # This module is slow to import.
-
     kubectls = os.environ.get("KUBECONFIG") or "~/.kube/config"
     settings = load_settings({"kubeconfig": kubectls, **parse_data_options(data_options)})
-    file, context = str(settings.kubeconfig), settings.kube_context
-    server = read_kubeconfig(file, context).server
-    click.echo(mask_text(f"Using the cluster at {server}, from {file}."), err=True)
-    return Site(settings, Client.from_kubeconfig(file, context))
+    client = Client.from_kubeconfig(file := str(settings.kubeconfig), settings.kube_context)
+    click.echo(mask_text(f"Using the cluster at {client.transport.server}, from {file}."), err=True)
+    return Site(settings, client)
 
 
 def kubeconfig_namespace(settings: Settings) -> str:

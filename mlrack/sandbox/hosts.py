@@ -9,8 +9,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from mlrack.paths import write_atomic
 from mlrack.sandbox.userland import PROGRAMS, copy_programs, find_program
 
@@ -70,15 +68,17 @@ def inventory_hosts(
     `nodes` maps names to "cri-o" or "containerd". Missing hosts are created.
     """
     base = folder / "hosts" / _FORMAT
-    base.mkdir(parents=True, exist_ok=True)
-    with FileLock(base / ".lock"):
-        if not make_base_file_system(base / ".system"):
-            return None
-        for name, runtime in nodes.items():
-            if not (base / name).exists():
+    if not all((base / name).exists() for name in nodes):
+        from filelock import FileLock  # It is slow to import.
+
+        base.mkdir(parents=True, exist_ok=True)
+        with FileLock(base / ".lock"):
+            if not make_base_file_system(base / ".system"):
+                return None
+            for name in (name for name in nodes if not (base / name).exists()):
                 address = (addresses or {}).get(name, "")
                 make_host_file_system(
-                    base / name, base / ".system", runtime, name in gpu_nodes, address
+                    base / name, base / ".system", nodes[name], name in gpu_nodes, address
                 )
     return {name: (f"@sandbox/{name}", {"sandbox_root": str(base / name)}) for name in nodes}
 
