@@ -12,8 +12,10 @@ import inspect
 import logging
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from traceback import walk_stack, walk_tb
@@ -247,6 +249,17 @@ def privilege_arguments(host: Host) -> dict[str, Any]:
 
 def ssh_transport(connector: "SSHConnector") -> "Transport | None":
     return connector.client.get_transport() if connector.client else None
+
+
+def send_without_delay(host: Host) -> None:
+    """Turn off Nagle's algorithm on the host's SSH connection, if that is a TCP socket.
+
+    It holds a small packet back until the one before is acknowledged, which costs 40 ms for each
+    command that has an input, and for each request through a tunnel.
+    """
+    with suppress(AttributeError, OSError):
+        transport = host.connector.client.get_transport()  # type: ignore[attr-defined]
+        transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def drop_connection(host: Host) -> None:

@@ -19,7 +19,7 @@ from pyinfra.connectors.ssh import SSHConnector
 from mlrack.errors import MlrackError
 from mlrack.kube.api.connection import ConnectionConfig, Dialer
 from mlrack.kube.client import Client
-from mlrack.pyinfra_internals import ssh_transport
+from mlrack.pyinfra_internals import send_without_delay, ssh_transport
 
 Address = tuple[str, int]
 
@@ -182,9 +182,7 @@ def _active_ssh_transport(host: Host) -> Transport:
             transport = ssh_transport(connector)
     if not isinstance(transport, Transport):
         raise OSError(f"{host.name} is unreachable")
-    # Nagle's algorithm would hold each small request back for the previous acknowledgement.
-    with suppress(AttributeError, OSError):
-        transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # type: ignore[union-attr]
+    send_without_delay(host)
     return transport
 
 

@@ -81,6 +81,9 @@ def _run_command_with_stdin(
     from paramiko import SSHException
     from pyinfra.api.command import StringCommand
 
+    from mlrack.pyinfra_internals import send_without_delay
+
+    send_without_delay(host)
     try:
         quiet = {"print_output": False, "print_input": False, **options}
         ok, output = host.run_shell_command(

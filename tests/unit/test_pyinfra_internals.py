@@ -178,10 +178,13 @@ def test_the_ssh_transport_is_reached_and_closed(tmp_path):
         }
         (host,) = State(Inventory(([("127.0.0.1", data)], {}))).inventory
         assert internals.ssh_transport(host.connector) is None
+        internals.send_without_delay(host)  # There is no connection yet, which is no error.
         host.connect(raise_exceptions=True)
 
     transport = internals.ssh_transport(host.connector)
     assert transport.is_authenticated()
+    internals.send_without_delay(host)
+    assert transport.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
     internals.drop_connection(host)
     assert not transport.is_active()
 
