@@ -8,6 +8,7 @@ import builtins
 import json
 import re
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Client:
         #: A counter that rises with each write. Whatever was cached at a lower value has expired.
         self.epoch = 0
         self._reads: set[ListQuery | None] | None = None
+        self._lists_ahead: dict[tuple[int, ListQuery, bool], Future[builtins.list[Obj]]] = {}
 
     @classmethod
     def from_kubeconfig(
@@ -106,19 +108,22 @@ class Client:
             self._record_read(None)
             return []
         self._record_read(selection := ListQuery(resource.path(namespace), labels, fields))
-        query = {**selection.query, "limit": "2000"}
-        headers = {"Accept": f"{_METADATA_ONLY},application/json"} if metadata_only else {}
-        items: builtins.list[Obj] = []
-        while page := self._request_or_none_on_404(
-            "GET", selection.path, query=query, headers=headers
-        ):
-            items += page.get("items") or []
-            if not page["metadata"].get("continue"):
-                break
-            query["continue"] = page["metadata"]["continue"]
+        ahead = self._lists_ahead.pop((self.epoch, selection, metadata_only), None)
+        items = ahead.result() if ahead else self._read_all_pages(selection, metadata_only)
         for item in items:
             item.update(apiVersion=resource.api_version, kind=kind)
         return items
+
+    def list_ahead(self, api: str, kind: str, *, labels: str, metadata_only: bool) -> None:
+        """Start a list that is slow on the server, so that the caller can work meanwhile.
+
+        The next `list` with these arguments gets the answer, unless the cached reads have expired.
+        """
+        if resource := self.resource(api, kind):
+            selection, pool = ListQuery(resource.path(), labels), ThreadPoolExecutor(1)
+            answer = pool.submit(self._read_all_pages, selection, metadata_only)
+            self._lists_ahead[self.epoch, selection, metadata_only] = answer
+            pool.shutdown(wait=False)
 
     def logs(self, name: str, namespace: str, *, container: str = "", tail: int = 50) -> str:
         query = {"tailLines": str(tail), **({"container": container} if container else {})}
@@ -196,6 +201,19 @@ class Client:
             if "UID in" not in error.message:
                 raise
         return False
+
+    def _read_all_pages(self, selection: ListQuery, metadata_only: bool) -> builtins.list[Obj]:
+        query = {**selection.query, "limit": "2000"}
+        headers = {"Accept": f"{_METADATA_ONLY},application/json"} if metadata_only else {}
+        items: builtins.list[Obj] = []
+        while page := self._request_or_none_on_404(
+            "GET", selection.path, query=query, headers=headers
+        ):
+            items += page.get("items") or []
+            if not page["metadata"].get("continue"):
+                break
+            query["continue"] = page["metadata"]["continue"]
+        return items
 
     def _record_read(self, read: ListQuery | None) -> None:
         if (reads := self._reads) is not None:

@@ -142,6 +142,13 @@ class DiffPlanner:
         self._heads.update(zip(kinds, parallel_map(heads, kinds), strict=True))
 
 
+def list_crds_ahead(client: Client) -> None:
+    """Start the slowest request of a plan. The server may have to decode every CRD for it."""
+    client.list_ahead(
+        "apiextensions.k8s.io/v1", "CustomResourceDefinition", labels=COMPONENT, metadata_only=True
+    )
+
+
 def _metadata_only_copy(live: Obj) -> Obj:
     return {key: live[key] for key in ("apiVersion", "kind", "metadata")}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlrack.component import Component
 from mlrack.errors import MlrackError, Problem, ProblemsError, warning_problem
 from mlrack.kube.objects import dig
+from mlrack.kube.plan import list_crds_ahead
 from mlrack.preflight import (
     HostCheck,
     assumptions,
@@ -74,6 +75,9 @@ def cluster_problems(
 
     `render_components`, if given, renders the components to check along with the cluster.
     """
+    is_first_block = not run.cluster_lock.rechecks
+    if render_components and is_first_block:
+        list_crds_ahead(run.site.cluster)
     run.cluster_lock.rechecks.append(partial(_repeat_preflight_under_lock, run, render_components))
     return _cluster_and_component_problems(run, render_components)
 

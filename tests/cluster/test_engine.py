@@ -3,6 +3,7 @@
 import base64
 import copy
 import json
+from concurrent.futures import wait
 
 import pytest
 
@@ -306,3 +307,20 @@ def test_what_is_remembered_does_not_outlive_the_object(bench):
     bench.client.delete(config)
     bench.client.apply({**copy.deepcopy(config), "data": {"a": "2"}})
     assert [verdict.action for verdict in bench.due(config)] == ["change"]
+
+
+def test_a_list_that_is_read_ahead_is_used_once_and_never_after_a_write(bench, module_sandbox):
+    other, wanted = module_sandbox.client(), {"labels": f"test={bench.name}", "metadata_only": True}
+    first, second = (bench.make("v1", "ConfigMap", name) for name in ("first", "second"))
+    for config in (first, second):
+        config["metadata"]["labels"] = {"test": bench.name}
+
+    def count_after_reading_ahead(meanwhile):
+        bench.client.list_ahead("v1", "ConfigMap", **wanted)
+        wait(bench.client._lists_ahead.values())
+        meanwhile()
+        return len(bench.client.list("v1", "ConfigMap", **wanted))
+
+    assert count_after_reading_ahead(lambda: other.apply(first)) == 0
+    assert len(bench.client.list("v1", "ConfigMap", **wanted)) == 1
+    assert count_after_reading_ahead(lambda: bench.client.apply(second)) == 2
