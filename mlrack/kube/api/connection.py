@@ -52,7 +52,7 @@ class ConnectionConfig:
         self, credentials: Credentials, proxy: Proxy | None, dial: Dialer | None
     ) -> "ApiClient":
         """Return an official client whose sockets present the certificate in `credentials`."""
-        # The import is slow, which commands that need no cluster are spared.
+        # The import takes a tenth of a second, which commands that need no cluster are spared.
         # Never import a typed API such as CoreV1Api: each takes most of a second more.
         from kubernetes.client import ApiClient, Configuration
 

@@ -1,6 +1,6 @@
 """Reads a kubeconfig with the official client's loader, corrected where it differs from kubectl.
 
-The client is slow to import, so import this module only when it is needed.
+The client takes a tenth of a second to import, so import this module only when it is needed.
 """
 
 import base64
@@ -11,13 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader
+
 from mlrack.errors import MlrackError
 from mlrack.kube.api.connection import KUBECONFIG_REMEDY, ConnectionConfig, redact_kubeconfig_errors
 from mlrack.kube.api.kubeconfig_files import MergedKubeconfig, parse_kubeconfig_content, read_pem
 from mlrack.kube.api.login import Credentials, CredentialsCache, basic_header, bearer_header
 from mlrack.kube.api.login_oidc import oidc_credentials
 from mlrack.kube.api.login_plugin import run_plugin
-from mlrack.kube.api.official_loader import ConfigNode, KubeConfigLoader
 from mlrack.kube.objects import Obj, dig
 
 # Another program may renew a token or a certificate that is kept in a file.

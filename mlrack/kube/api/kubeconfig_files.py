@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 import yaml
+from kubernetes.config.kube_config import ConfigNode, FileOrData, KubeConfigMerger
 
 from mlrack.errors import MlrackError, explain_os_errors
 from mlrack.kube.api.connection import KUBECONFIG_REMEDY
-from mlrack.kube.api.official_loader import ConfigNode, FileOrData, KubeConfigMerger
 from mlrack.kube.objects import Obj
 from mlrack.masking import register_secrets_in
 
