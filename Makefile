@@ -18,9 +18,9 @@ setup: .venv/installed
 
 demo: setup
 	$(BIN)/mlrack sandbox up
-	$(BIN)/pyinfra -y inventory/sandbox.py deploy.py
+	$(BIN)/mlrack deploy inventory/sandbox.py -y
 	@printf '\n=== Once more. Nothing should change. ===\n\n'
-	$(BIN)/pyinfra -y inventory/sandbox.py deploy.py
+	$(BIN)/mlrack deploy inventory/sandbox.py -y
 	@printf '%s\n' '' \
 		'The sandbox is a real control plane with simulated nodes. It runs no container.' '' \
 		'Look around:  . .venv/bin/activate && eval "$$(mlrack sandbox env)"' \

@@ -24,7 +24,7 @@ stack_release = "2026.08"
 # pipelines_enabled = False
 
 # Take over components that were installed with Helm or kubectl. Deploy once without this setting,
-# to see what mlrack finds: see docs/install.md.
+# to see what mlrack finds: see docs/migrating.md.
 # adopt = True
 
 # Jobs are submitted to the queue "gpu-queue" in this namespace. By default, they may use all the
