@@ -17,11 +17,11 @@ from urllib3.exceptions import HTTPError
 from mlrack.backup import filer
 from mlrack.backup.layout import CHUNK
 from mlrack.backup.pipelines import MINIO
-from mlrack.backup.progress import ProgressReportingReader, show_progress
 from mlrack.backup.stores import DatabaseOrObjectStore, SecretData
 from mlrack.errors import MlrackError, short_list
 from mlrack.kube import forward
 from mlrack.kube.display import as_printable_line
+from mlrack.progress import ProgressReportingReader, show_progress
 from mlrack.site import Site
 
 #: An object's bucket and key.
@@ -75,7 +75,8 @@ class ObjectStoreSession:
         with _explain_object_store_errors("list its objects"):
             return {(b, each.key): each for b in self._buckets for each in self._objects_in(b)}
 
-    def dump_to_tar(self, file: BinaryIO) -> None:
+    def dump_to_tar(self, file: BinaryIO) -> int:
+        """Write every bucket and object into a tar archive, and return the number of objects."""
         listed, gone = self.list_objects(), set[BucketAndKey]()
         total = sum(each.size for each in listed.values())
         with (
@@ -110,6 +111,7 @@ class ObjectStoreSession:
             )
         if gone:
             self._report_unreadable_objects(gone)
+        return len(listed) - len(gone)
 
     def _report_unreadable_objects(self, unreadable: set[BucketAndKey]) -> None:
         """Report the objects that the object store lists but did not let the backup download.

@@ -8,12 +8,12 @@ from itertools import chain
 from typing import BinaryIO
 
 from mlrack.backup.layout import CHUNK
-from mlrack.backup.progress import show_progress
 from mlrack.backup.stores import MYSQL_PORT, DatabaseOrObjectStore, SecretData
 from mlrack.errors import MlrackError
 from mlrack.kube import command
 from mlrack.kube.client import Client
 from mlrack.kube.wait import Gate, PendingReason
+from mlrack.progress import show_progress
 from mlrack.site import Site
 
 # The login comes on the first line of stdin, because a command's arguments go into the audit log.

@@ -17,9 +17,9 @@ from typing import Any, BinaryIO
 from pydantic import AwareDatetime, BaseModel
 
 from mlrack.backup.applications import APPLICATIONS
-from mlrack.backup.progress import ProgressCallback
 from mlrack.errors import MlrackError, explain_os_errors, short_list
 from mlrack.kube.objects import dig
+from mlrack.progress import ProgressCallback
 
 FORMAT = 3
 MANIFEST, SUMS, CLUSTER = "backup.json", "SHA256SUMS", "cluster.json"
@@ -51,6 +51,8 @@ class BackupManifest(BaseModel):
     pipelines: str
     #: The size in bytes of each file, except for the manifest and the checksums.
     files: dict[str, int] = {}
+    #: The files of the databases and object stores that held nothing of any user's.
+    without_data: list[str] = []
 
     @property
     def name(self) -> str:
@@ -166,6 +168,7 @@ class BackupWriter:
 
     def __init__(self, folder: Path, cluster: str) -> None:
         self.path = partial_backup_path(folder, cluster)
+        self.files_without_data: list[str] = []
 
     def __enter__(self) -> "BackupWriter":
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -194,7 +197,8 @@ class BackupWriter:
         return {file.name: file.stat().st_size for file in files}
 
     def finish_backup(self, manifest: BackupManifest, progress: ProgressCallback) -> Backup:
-        manifest = manifest.model_copy(update={"files": self.file_sizes()})
+        found = {"files": self.file_sizes(), "without_data": self.files_without_data}
+        manifest = manifest.model_copy(update=found)
         with self.write(MANIFEST) as file:
             file.write(f"{manifest.model_dump_json(indent=1)}\n".encode())
         lines = [f"{_sha256(self.path / name, progress)}  {name}\n" for name in self.file_sizes()]

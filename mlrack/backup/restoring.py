@@ -1,18 +1,46 @@
 """Restore a backup. Every check that can refuse the restore runs before the first write."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 from mlrack.backup import pipelines
 from mlrack.backup.applications import APPLICATIONS, BackedUpApplication
-from mlrack.backup.layout import Backup, SavedSecretsAndInstallRecord
-from mlrack.backup.progress import show_progress
+from mlrack.backup.layout import Backup, SavedSecretsAndInstallRecord, open_newest_backup
+from mlrack.backup.losses import last_backups_before_loss
 from mlrack.backup.target import ApplicationRestore
+from mlrack.backup.thinning import backups_of_cluster
 from mlrack.errors import MlrackError, short_list
 from mlrack.kube.objects import Ref, object_stub
 from mlrack.kube.ownership import is_managed_by_mlrack
 from mlrack.kube.parallel import parallel_map
 from mlrack.kube.record import InstallRecord
+from mlrack.progress import show_progress
 from mlrack.site import Site
+
+
+def choose_backup(site: Site, place: Path, *, with_data: bool) -> Backup:
+    """Open the backup at `place`, or the newest in that folder unless it seems to follow a loss."""
+    newest = open_newest_backup(place)
+    if newest.path == place or not with_data:
+        return newest
+    only = site.settings.only
+    file_names = (
+        name
+        for application in APPLICATIONS
+        for name, store in application.files.items()
+        if store.is_enabled(site) and (not only or application.component in only)
+    )
+    backups = list(backups_of_cluster(place, newest.manifest.cluster))
+    if not (fuller := last_backups_before_loss(backups, newest, file_names)):
+        return newest
+    choices = [f"{newest.path}  (the newest)"]
+    for path in sorted({each.path for each in fuller.values()}, reverse=True):
+        names = ", ".join(name for name, each in fuller.items() if each.path == path)
+        choices.append(f"{path}  (the last with far more data in {names})")
+    raise MlrackError(
+        "The newest backup seems to be from after a loss of data, so nothing was restored.",
+        "\n  ".join(["Run the command again with the backup that you mean:", *choices]),
+    )
 
 
 def restore(site: Site, backup: Backup, *, overwrite: bool, with_data: bool) -> None:

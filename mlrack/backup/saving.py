@@ -22,12 +22,12 @@ from mlrack.backup.layout import (
     SavedSecretsAndInstallRecord,
 )
 from mlrack.backup.preconditions import databases_and_stores_to_back_up
-from mlrack.backup.progress import show_progress
 from mlrack.backup.stores import DatabaseOrObjectStore, SecretData
 from mlrack.backup.thinning import delete_expired_backups
 from mlrack.errors import MlrackError, explain_os_errors
 from mlrack.kube.names import COMPONENT, CREATE_ONLY, KEEP
 from mlrack.kube.objects import Obj, Ref, annotations, labels
+from mlrack.progress import show_progress
 from mlrack.site import Site
 
 NOT_IN_IT = (
@@ -100,16 +100,19 @@ def _dump_application(
     objects = resources.users_custom_resources(site, application) if is_ours else []
     # The database comes before the artifacts, so that every artifact which a row names is copied.
     for store, database in databases:
-        with writer.write(application.backup_file_name(store)) as file:
+        with writer.write(name := application.backup_file_name(store)) as file:
             database.dump(file)
+        if not database.tables_with_user_data():
+            writer.files_without_data.append(name)
     for store in (store for store in stores if not store.is_database):
         with (
             artifacts.connect_to_object_store(
                 site, store, _require_store_credentials(site, store)
             ) as buckets,
-            writer.write(application.backup_file_name(store)) as file,
+            writer.write(name := application.backup_file_name(store)) as file,
         ):
-            buckets.dump_to_tar(file)
+            if not buckets.dump_to_tar(file):
+                writer.files_without_data.append(name)
     if stores or objects:
         with writer.write(application.resources) as file:
             resources.dump_custom_resources(objects, file)

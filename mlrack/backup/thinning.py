@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from mlrack.backup.applications import APPLICATIONS, KATIB_DATABASE
+from mlrack.backup.applications import APPLICATIONS
 from mlrack.backup.layout import (
     ETCD,
     GITIGNORE,
@@ -15,8 +15,9 @@ from mlrack.backup.layout import (
     partial_backup_path,
     paths_named_like_backups,
 )
-from mlrack.backup.progress import show_progress
+from mlrack.backup.losses import last_backups_before_loss
 from mlrack.errors import MlrackError, explain_os_errors
+from mlrack.progress import show_progress
 from mlrack.site import Site
 
 _WEEKS = 4
@@ -47,17 +48,16 @@ def delete_expired_backups(site: Site, new_backup: Backup) -> None:
             newest.setdefault(key(backup), backup)
         return list(newest.values())
 
+    data_files = (name for each in APPLICATIONS for name in each.files)
     staying = (
         new_backup,  # The clock may have gone back.
         *backups[: site.settings.backup_keep],
         *newest_by(lambda each: each.manifest.created.isocalendar()[:2])[:_WEEKS],
         # The newest backup of each Pipelines version is the only way back from an upgrade.
         *newest_by(lambda each: each.manifest.pipelines),
-        # The newest backup with Katib's database stays, since Katib may be disabled now.
-        *[each for each in backups if each.has_file(KATIB_DATABASE)][:1],
-        # So does the newest with etcd, since one that is made without SSH lacks it.
+        # The newest backup with etcd stays, since one that is made without SSH lacks it.
         *[each for each in backups if each.has_file(ETCD)][:1],
-        *_newest_with_far_more_data(backups, new_backup),
+        *last_backups_before_loss(backups, new_backup, data_files).values(),
     )
     paths = {each.path for each in staying}
     for old in (each for each in backups if each.path not in paths):
@@ -65,16 +65,6 @@ def delete_expired_backups(site: Site, new_backup: Backup) -> None:
             _delete_old_backup(site, old)
         except MlrackError as error:
             site.warn(f"{error.cause} It is left alone.")
-
-
-def _newest_with_far_more_data(backups: list[Backup], new_backup: Backup) -> Iterator[Backup]:
-    """Yield, for each database or object store, the newest backup with over twice its data.
-
-    After a loss, the timers back up an emptied store, and must not displace the last full backup.
-    """
-    sizes = new_backup.manifest.files
-    for name in (name for each in APPLICATIONS for name in each.files if name in sizes):
-        yield from [old for old in backups if old.manifest.files.get(name, 0) > 2 * sizes[name]][:1]
 
 
 def _delete_old_backup(site: Site, old: Backup) -> None:

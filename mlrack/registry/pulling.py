@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from mlrack.backup.progress import ProgressCallback, show_progress
 from mlrack.errors import MlrackError, explain_os_errors
 from mlrack.images.names import repository_of
 from mlrack.kube.objects import Obj
+from mlrack.progress import ProgressCallback, show_progress
 from mlrack.site import Site
 
 from .crane import Registry

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 
-from mlrack.backup.progress import show_progress
 from mlrack.errors import MlrackError, explain_os_errors
 from mlrack.images.names import repository_of
 from mlrack.kube.objects import Obj
+from mlrack.progress import show_progress
 from mlrack.site import Site
 
 from .crane import Registry, is_refusal

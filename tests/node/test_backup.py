@@ -195,6 +195,11 @@ def test_after_the_loss_of_all_data_a_restore_brings_back_rows_and_objects(store
     assert stores.sql("SHOW DATABASES LIKE 'metadb'") == b""
     secrets = [stores.secret(name) for name in SECRETS]
     assert all(new != old for new, old in zip(secrets, made.secrets, strict=True))
+    full = shutil.copytree(made.path, stores.folder / "nightly" / made.path.name)
+    emptied = Path(succeeds(stores.mlrack("backup", full.parent)).stdout.strip())
+    listed = [json.loads((each / "backup.json").read_text()) for each in (full, emptied)]
+    assert [each["without_data"] for each in listed] == [[], ["database.sql.gz", "artifacts.tar"]]
+    assert f"{full} (the last" in refused(stores, lambda: stores.mlrack("restore", full.parent))
 
     succeeds(stores.mlrack("restore", made.path))
 

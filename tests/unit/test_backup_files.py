@@ -21,6 +21,7 @@ from mlrack.backup.layout import (
     open_newest_backup,
 )
 from mlrack.backup.preconditions import require_writable_backup_folder
+from mlrack.backup.restoring import choose_backup
 from mlrack.backup.saving import make_backup_and_delete_expired
 from mlrack.backup.thinning import delete_expired_backups
 from mlrack.errors import MlrackError
@@ -61,12 +62,13 @@ def test_a_newer_format_is_refused_whatever_else_it_holds(tmp_path):
         open_newest_backup(tmp_path)
 
 
-def written(folder, *names, day=1, content=b"a password"):
+def written(folder, *names, day=1, content=b"a password", without_data=()):
     created = datetime(2026, 3, 2, tzinfo=UTC) + timedelta(days=day)
     manifest = BackupManifest(
         mlrack="1", created=created, cluster="0123abcd-uid", pipelines="2.15.0"
     )
     with BackupWriter(folder, manifest.cluster) as draft:
+        draft.files_without_data += without_data
         for name in (CLUSTER, *names):
             with draft.write(name) as file:
                 file.write(content)
@@ -159,6 +161,38 @@ def test_the_last_backup_before_a_loss_stays_until_the_data_is_back(tmp_path, na
 
     restored = written(tmp_path, name, day=60, content=b"row" * 100)
     assert full not in thinned(restored, backup_keep=1)[0]
+
+
+DATA_FILES = ("database.sql.gz", "artifacts.tar")
+
+
+def chosen(place, with_data=True, **data):
+    return choose_backup(Site(load_settings(data)), place, with_data=with_data).path
+
+
+@pytest.mark.parametrize(
+    ("names", "after_loss"),
+    [
+        (DATA_FILES, {"content": b"row"}),
+        (DATA_FILES, {"without_data": ["database.sql.gz"]}),
+        (["artifacts.tar"], {}),
+    ],
+    ids=["far smaller", "as large and without data", "missing"],
+)
+def test_after_a_loss_a_restore_names_the_choices(tmp_path, names, after_loss):
+    older, full = (written(tmp_path, *DATA_FILES, day=day) for day in (0, 1))
+    assert chosen(tmp_path) == full
+    *_, emptied = (written(tmp_path, *names, day=day, **after_loss) for day in (2, 3))
+    with pytest.raises(MlrackError, match="after a loss") as raised:
+        chosen(tmp_path)
+    assert f"{emptied}  (the newest)\n  {full}  (the last with" in raised.value.remedy
+    assert older.name not in raised.value.remedy
+
+    assert chosen(full) == full and chosen(emptied) == emptied
+    assert chosen(tmp_path, with_data=False) == emptied
+    assert chosen(tmp_path, pipelines_enabled=False) == emptied
+    assert chosen(tmp_path, only="kubeflow_notebooks") == emptied
+    assert thinned(emptied, backup_keep=1)[0] == {full, emptied}
 
 
 def test_the_new_backup_stays_though_the_clock_went_back(tmp_path):
