@@ -123,7 +123,8 @@ def test_its_variants_give_the_same_members(load, content):
         ("team,user\nlab,al; bo\n", "row 2: 'al; bo': it is not one user's name"),
         (CLEAN.replace("role", "email"), "Two columns are headed `email`"),
         (CLEAN.partition("\n")[2], "The headings are 'lab-1', 'a@example.com', 'owner'."),
-        (CLEAN.encode("utf-16"), "CSV UTF-8"),
+        (CLEAN.encode("utf-16"), 'UTF-16, which Excel calls "Unicode Text". Open it in a spread'),
+        (CLEAN.encode("utf-16-be"), 'save it as "CSV UTF-8"'),
         (CLEAN.replace("c@", "ç@").encode("cp1252"), "row 4: It has a letter that is not in UTF-8"),
         (CLEAN + "".join(f"lab-1,x{n},\n" for n in range(30)), "10 more rows are wrong"),
         (CLEAN + "lab-1,x,\n" * 3, "The same holds for these rows: 6, 7."),
@@ -140,9 +141,9 @@ def test_what_is_wrong_is_named(load, content, words):
 
 def test_columns_that_may_hold_roles_or_members_are_named(load):
     assert list(roster_warnings(load(NAMED))) == []
-    settings = load("team,email,Zugriff,partner\nlab,a@example.com,lesen,b@example.com\n")
+    settings = load("team,email,Art,partner\nlab,a@example.com,lesen,b@example.com\n")
     roles, addresses = map(str, roster_warnings(settings))
-    assert "every member may edit" in roles and "'Zugriff'" in roles
+    assert "every member may edit" in roles and "'Art'" in roles
     assert "get no access: 'partner'" in addresses
 
 

@@ -225,13 +225,53 @@ def test_the_manuals_class_is_listed_as_the_manual_shows(tmp_path):
     assert done.stdout.split() == re.findall(r"^\S+", teams, re.M), done.stderr
 
 
-def test_an_unread_status_that_marks_someone_as_dropped_stops_a_deploy(tmp_path):
-    (file := tmp_path / "class.csv").write_text(f"team,email,role,status\ncourse,{B},,Dropped")
+def errors(settings):
+    return [each.cause for each in roster_warnings(settings) if not each.warning]
 
-    def errors(**keys):
-        settings = load_settings({"roster": {"file": file, **keys}, "roster_defaults": {}})
-        return [each.cause for each in roster_warnings(settings) if not each.warning]
 
-    [error] = errors()
+def with_column(header, heading, cells):
+    rows = (f"course,{name}@example.com,{cell}" for name, cell in zip("abc", cells, strict=False))
+    return "\n".join([f"{header},{heading}", *rows])
+
+
+@pytest.mark.parametrize("header", ["team,email", "Groups,Email address"])
+@pytest.mark.parametrize(
+    ("heading", "cells", "key"),
+    [
+        ("Zugriff", ["schreiben", "lesen"], "role"),
+        ("Role in course", ["Student", "Grader"], "role"),
+        ("Role ID", ["3", "5"], "role"),
+        ("Kind", ["Student", "Student", "Designer"], "role"),
+        ("Notes", ["", "Dropped"], "status"),
+    ],
+)
+def test_an_unread_column_that_may_limit_access_stops_a_deploy(load, header, heading, cells, key):
+    content = with_column(header, heading, cells)
+    [error] = errors(load(content))
+    assert repr(heading) in error
+    assert errors(load(content, columns={key: None})) == []
+
+
+@pytest.mark.parametrize("header", ["team,email", "Groups,Email address"])
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("Major", ["Physics", "Physics", "Biology"]),
+        ("Notes", ["TA", "joined late", ""]),
+        ("Position", ["Student", "Student", "Teacher"]),
+        ("Role in course", ["Student", "Student"]),
+        ("Last access", ["Never", "Never"]),
+        ("Lernkontrolle", ["bestanden", "offen"]),
+        ("Paid", ["yes", "no"]),
+    ],
+)
+def test_other_unread_columns_stop_nothing(load, header, heading, cells):
+    assert errors(load(with_column(header, heading, cells))) == []
+
+
+def test_an_unread_status_that_marks_someone_as_dropped_stops_a_deploy(load):
+    content = f"team,email,role,status\ncourse,{B},,No"
+    [error] = errors(load(content))
     assert "would get access" in error and "'status'" in error
-    assert errors(columns={"status": None}) == errors(columns={"status": "status"}) == []
+    for heading in (None, "status"):
+        assert errors(load(content, columns={"status": heading})) == []

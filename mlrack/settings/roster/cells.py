@@ -91,12 +91,12 @@ def parse_enrolment(roster: Roster, table: RosterTable, line: CsvRow) -> Enrolme
         if "role" in table.columns or "role" not in roster.columns.model_fields_set:
             _reject_role_in_ignored_column(table, line)
         return Enrolment()
-    chosen = {_role_word(word): role for word, role in roster.roles.items()}
-    is_one_role = _role_word(text) in chosen or _role_word(text) in ROLES
+    chosen = {role_word(word): role for word, role in roster.roles.items()}
+    is_one_role = role_word(text) in chosen or role_word(text) in ROLES
     parts = [text] if is_one_role else re.split("[,;|、]", text)
     roles = set[str | None]()
     for part in parts:
-        if (word := _role_word(part)) not in chosen and word not in ROLES:
+        if (word := role_word(part)) not in chosen and word not in ROLES:
             raise MlrackError(
                 f"There is no role {part.strip()[:80]!r}.",
                 "Write owner, edit or view, or say in the roster's `roles` which of them it means.",
@@ -104,7 +104,7 @@ def parse_enrolment(roster: Roster, table: RosterTable, line: CsvRow) -> Enrolme
         role = chosen.get(word, ROLES.get(word))
         roles.add("admin" if role == "owner" else role)
     highest = next((role for role in _HIGHEST_FIRST if role in roles), None)
-    is_staff = not STAFF.isdisjoint(map(_role_word, parts))
+    is_staff = not STAFF.isdisjoint(map(role_word, parts))
     return Enrolment(highest, is_staff, excluded_as="" if highest else text)
 
 
@@ -122,7 +122,8 @@ def _is_active(roster: Roster, status: str) -> bool:
     return word not in INACTIVE
 
 
-def _role_word(text: str) -> str:
+def role_word(text: str) -> str:
+    """Return the cell's text in the form in which the vocabulary lists roles."""
     # Canvas's reports write "StudentEnrollment".
     return lowercase_alphanumerics(plain_text(text)).removesuffix("enrollment")
 

@@ -1,6 +1,5 @@
 """Read a roster's rows, and say who is left out and what is not read."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -9,8 +8,6 @@ from typing import NamedTuple
 from mlrack.errors import MlrackError, Problem, ProblemsError, short_list, warning_problem
 from mlrack.settings.members import Role
 from mlrack.settings.roster.cells import (
-    ADDRESS,
-    has_no_roles,
     is_test_account,
     parse_enrolment,
     parse_member,
@@ -18,11 +15,10 @@ from mlrack.settings.roster.cells import (
 )
 from mlrack.settings.roster.groups import GroupReader
 from mlrack.settings.roster.table import MAX_ROWS, CsvRow, RosterTable, read_table
-from mlrack.settings.roster.vocabulary import INACTIVE, STATUS_HEADINGS, lowercase_alphanumerics
+from mlrack.settings.roster.unread_columns import unread_column_problems
 from mlrack.settings.roster_model import Roster
 
 _BAD_ROWS_SHOWN = 20
-_MOST_ROLES = 8
 _FILL_IN = (
     "Fill in every row: a merged cell counts for one. If these people are in no group, give the "
     'roster `"ungrouped": None`, or a team for them.'
@@ -82,7 +78,8 @@ class _ClassListReader:
         self._name, self._roster, self._table = name, roster, table
         self._groups = GroupReader(roster, table, declared)
         self._found = ClassList()
-        self._people_rows: list[CsvRow] = []
+        self._has_seen_person = False
+        self._admitted_rows: list[CsvRow] = []
         self._skipped_rows: list[int] = []
         self._ungrouped: list[str] = []
         self._excluded: list[str] = []
@@ -111,7 +108,10 @@ class _ClassListReader:
                 for (cause, remedy), (first, *others) in problems.items()
             ],
         )
-        self._found.warnings = [*self._left_out_warnings(), *self._ignored_column_warnings()]
+        self._found.warnings = [
+            *self._left_out_warnings(),
+            *unread_column_problems(self._name, self._roster, table, self._admitted_rows),
+        ]
         return self._found
 
     def _skips(self, line: CsvRow) -> bool:
@@ -120,21 +120,23 @@ class _ClassListReader:
         if table.is_gradebook_row(line) or is_test_account(table, line):
             return True
         # A gradebook in another language has its extra rows here, between header and people.
-        if not (self._people_rows or table.is_handwritten) and table.names_nobody(line):
+        if not (self._has_seen_person or table.is_handwritten) and table.names_nobody(line):
             self._skipped_rows.append(line.number)
             return True
         return False
 
     def _read_row(self, line: CsvRow) -> None:
         roster, table = self._roster, self._table
-        self._people_rows.append(line)
+        self._has_seen_person = True
         table.check_cell_count(line)
         teams = self._teams_of_row(line)
         member, enrolment = parse_member(roster, table, line), parse_enrolment(roster, table, line)
         if enrolment.excluded_as:
             self._excluded.append(f"{member} ({enrolment.excluded_as})")
             return
-        if not teams:
+        if teams:
+            self._admitted_rows.append(line)
+        else:
             self._ungrouped.append(member)
         if enrolment.is_staff:
             self._found.staff.add(member)
@@ -182,60 +184,12 @@ class _ClassListReader:
                 "If they are different groups, rename one of them.",
             )
 
-    def _ignored_column_warnings(self) -> Iterator[Problem]:
-        """Warn of columns that may hold roles or members under a heading that is not known."""
-        table, unread = self._table, defaultdict[int, set[str]](set)
-        for line in self._people_rows:
-            for index, cell in table.ignored_cells(line.cells).items():
-                unread[index].add(cell)
-
-        def headings(indexes: list[int]) -> str:
-            return short_list(repr(table.header.cells[index][:40]) for index in sorted(indexes))
-
-        doubtful = [i for i in unread if _may_hold_roles(table.header.cells[i], unread[i])]
-        if doubtful and "role" not in (*table.columns, *self._roster.columns.model_fields_set):
-            yield warning_problem(
-                self._name,
-                "No column is headed `role`, so every member may edit. These columns are not read: "
-                f"{headings(doubtful)}.",
-                "Name the column of roles in the roster's `columns`, or write "
-                '`"columns": {"role": None}` if there is none.',
-            )
-        with_leavers = [i for i in unread if _marks_leavers(table.header.cells[i], unread[i])]
-        if with_leavers and "status" not in self._roster.columns.model_fields_set:
-            # This is no mere warning, so a deploy stops before it gives them access.
-            yield Problem(
-                self._name,
-                "People who are marked as dropped or the like would get access, since these "
-                f"columns are not read: {headings(with_leavers)}.",
-                'Give the roster `"columns": {"status": "HEADING"}`, or None in place of the '
-                "heading if that is meant.",
-            )
-        with_addresses = [i for i in unread if any(map(ADDRESS.fullmatch, unread[i]))]
-        if with_addresses and not self._roster.columns.model_fields_set & {"email", "user"}:
-            yield warning_problem(
-                self._name,
-                f"The addresses in these columns get no access: {headings(with_addresses)}.",
-                "Give each member a row of their own, and delete those columns.",
-            )
-
 
 def _look_merged(team_cells: list[str]) -> bool:
     """Return whether each team is named once, above empty cells, as merged cells are saved."""
     named = list(filter(None, team_cells))
     blocks = sum(bool(cell and not below) for cell, below in pairwise(team_cells))
     return blocks > 1 and bool(team_cells[0]) and len(set(named)) == len(named)
-
-
-def _may_hold_roles(heading: str, values: set[str]) -> bool:
-    # Grades, dates and ID numbers have digits, and a gradebook writes "-" for no grade.
-    has_digits = any(map(str.isdigit, "".join([heading, *values])))
-    return not (has_no_roles(heading) or has_digits) and 0 < len(values - {"-"}) <= _MOST_ROLES
-
-
-def _marks_leavers(heading: str, values: set[str]) -> bool:
-    is_status = lowercase_alphanumerics(heading) in STATUS_HEADINGS
-    return is_status and not INACTIVE.isdisjoint(map(lowercase_alphanumerics, values))
 
 
 def _same_in(numbers: list[int]) -> str:

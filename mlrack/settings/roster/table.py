@@ -197,7 +197,10 @@ def _read_csv_text(path: Path) -> str:
     if len(content) > MAX_BYTES:
         raise MlrackError(f"It is larger than {MAX_BYTES >> 20} MiB.", "Drop other columns.")
     if b"\0" in content:
-        raise MlrackError("It is a workbook or UTF-16, and not text in UTF-8.", SAVE)
+        raise MlrackError(
+            'It is not text in UTF-8, but a workbook or UTF-16, which Excel calls "Unicode Text".',
+            'Open it in a spreadsheet program, and save it as "CSV UTF-8".',
+        )
     # Only the columns that we read must be UTF-8: a column of people's names often is not.
     return content.decode("utf-8-sig", errors="replace")
 

@@ -68,6 +68,12 @@ HEADINGS = {
     "role": (OWN_HEADINGS["role"], _ROLE),
     "status": (STATUS_HEADINGS,),
 }
+#: A part of the headings that are not read as the column of roles, and still suggest one.
+ROLE_HEADING = re.compile(
+    r"role|rôle|(?<!kont)rolle|角色|ロール|역할|permission|privilege|berechtigung|zugriffsrecht"
+    r"|^(zugriff|rechte|funktion|function|fonction|función|accès|acceso)$"
+    r"|(access|user|member|participant)type"
+)
 #: A part of the headings of columns that are known to hold no roles.
 NOT_A_ROLE_HEADING = re.compile(
     r"^(?!.*(role|rôle|rolle|角色)).*"
@@ -112,7 +118,7 @@ ROLES = {word: role for role, words in _WORDS_BY_ROLE.items() for word in words}
 STAFF = _TEACHER | _ASSISTANT | _GRADER
 #: Words that, in an ignored column, show that the person was not meant to be an editor.
 NOT_AN_EDITOR = _VIEWER | _NOT_ENROLLED | {"owner"}
-#: Those of them that are also people's names.
+#: The words in NOT_AN_EDITOR that are also people's names.
 SURNAMES = _words("guest, gast, read, reader")
 #: The statuses of people who get access.
 ACTIVE = _STUDENT | _words(
@@ -120,11 +126,16 @@ ACTIVE = _STUDENT | _words(
     invited, ja, aktiv, angemeldet, eingeschrieben, zugelassen, oui, actif, inscrit, sí, sim,
     activo, ativo, attivo, inscrito, matriculado, активен, 正常, 活动, 활성"""
 )
+#: The words that mark a person as no longer in the class, under whatever heading they stand.
+DROPPED = _words(
+    """inactive, suspended, dropped, withdrawn, unenrolled, not enrolled, inaktiv, gesperrt,
+    abgemeldet, suspendu, inactif, suspendido, inactivo"""
+)
 #: The statuses of people who get no access.
-INACTIVE = _NOT_ENROLLED | _words(
-    """no, n, false, inactive, suspended, dropped, withdrawn, deleted, disabled, unavailable,
-    not current, rejected, unenrolled, not enrolled, cancelled, canceled, nein, inaktiv, gesperrt,
-    abgemeldet, non, suspendu, inactif, suspendido, inactivo"""
+INACTIVE = _NOT_ENROLLED | DROPPED
+INACTIVE |= _words(
+    """no, n, false, deleted, disabled, unavailable, not current, rejected, cancelled, canceled,
+    nein, non"""
 )
 #: What an export has in place of a group, for a person who is in none.
 NO_GROUP = _words(
