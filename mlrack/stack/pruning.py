@@ -168,7 +168,7 @@ def _warnings_about_kept_objects(site: Site, kept: dict[Ref, str]) -> Iterator[s
         yield (
             f"These teams were removed, and their data and limits stay: "
             f"{short_list(sorted(teams), 8)}. "
-            "`mlrack team purge TEAM` deletes what a team has left."
+            "`mlrack team purge TEAM...` deletes what they have left."
         )
     volumes = site.live.list("v1", "PersistentVolume") if teams else []
     claimed_from = {Ref.of(each): dig(each, "spec", "claimRef", "namespace") for each in volumes}

@@ -37,7 +37,7 @@ def check_no_data_goes_to_new_members(site: Site) -> Iterator[Problem]:
             "hand_over",
             f"The people of these teams are new, and would get what others left: "
             f"{short_list(reasons, 5)}.",
-            "Give each a new name, or delete what is left with `mlrack team purge TEAM`, "
+            "Give each a new name, or delete what is left with `mlrack team purge TEAM...`, "
             f"or run once with `--data hand_over={names}` if they are to have it.",
         )
 

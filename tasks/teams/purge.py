@@ -1,10 +1,10 @@
-"""Delete a team's namespace with everything in it, and the volumes of its claims."""
+"""Delete teams' namespaces with everything in them, and the volumes of their claims."""
 
 from dataclasses import dataclass
 
 from mlrack.backup.pipelines import MYSQL, is_multi_user, volume_claim_of
 from mlrack.component import unfinished_pods
-from mlrack.errors import MlrackError
+from mlrack.errors import MlrackError, short_list
 from mlrack.kube.changes import Change
 from mlrack.kube.gates import ObjectsDeletedGate
 from mlrack.kube.names import GUARDS
@@ -28,85 +28,90 @@ _ADMISSION = "admissionregistration.k8s.io/v1"
 @dataclass
 class TeamPurge:
     stack: ComponentStack
-    team: str
+    teams: list[str]
 
     def __post_init__(self) -> None:
         site = self._site = self.stack.site
         known = deployed_teams(site)
-        is_listed = any(team.name == self.team for team in site.settings.teams)
-        is_gone = self.team not in site.namespaces
-        if self.team not in known and not (is_listed and is_gone):
+        gone = {team.name for team in site.settings.teams} - site.namespaces.keys()
+        if unknown := [name for name in self.teams if name not in known and name not in gone]:
             remedy = (
-                did_you_mean(self.team, sorted(known)[:50]) if known else "It has deployed none."
+                did_you_mean(unknown[0], sorted(known)[:50]) if known else "It has deployed none."
             )
-            raise MlrackError(f"mlrack has deployed no team {self.team!r}.", remedy)
+            names = short_list(map(repr, unknown), 10)
+            raise MlrackError(f"mlrack has deployed no team {names}. Nothing was deleted.", remedy)
 
     def unfinished_jobs_and_pods(self) -> list[Obj]:
-        """Return the team's unfinished pods and jobs, including those that have not started."""
+        """Return the teams' unfinished pods and jobs, including those that have not started."""
         jobs = (
             job
             for each in self.stack.components
             for job in each.rules.jobs_broken_by_removal(self._site)
         )
-        return [o for o in (*jobs, *unfinished_pods(self._site)) if namespace_of(o) == self.team]
+        return [o for o in (*jobs, *unfinished_pods(self._site)) if namespace_of(o) in self.teams]
 
     def plan(self) -> list[Change]:
         """Name each claim and Secret, and say what becomes of each volume's files."""
-        site, volumes = self._site, self._team_volumes()
+        return [change for team in self.teams for change in self._plan_of_team(team)]
+
+    def _plan_of_team(self, team: str) -> list[Change]:
+        site, volumes = self._site, self._volumes_of([team])
         notes = {name_of(volume): self._describe_effect_on_files(volume) for volume in volumes}
         changes = []
-        for claim in site.live.list("v1", "PersistentVolumeClaim", self.team):
+        for claim in site.live.list("v1", "PersistentVolumeClaim", team):
             note = notes.pop(claim["spec"].get("volumeName"), "")
             changes.append(Change("delete", str(Ref.of(claim)), note=note))
         for volume in volumes:
             if name_of(volume) in notes and self._should_delete_volume(volume):
                 changes.append(Change("delete", str(Ref.of(volume)), note=notes[name_of(volume)]))
-        secrets = site.live.list("v1", "Secret", self.team, metadata_only=True)
+        secrets = site.live.list("v1", "Secret", team, metadata_only=True)
         changes += (Change("delete", str(Ref.of(secret))) for secret in secrets)
-        if profile := live_profiles(site).get(self.team):
+        if profile := live_profiles(site).get(team):
             changes.append(Change("delete", str(Ref.of(profile))))
-        if self.team in site.namespaces:
-            changes.append(Change("delete", f"Namespace/{self.team}", note="with all else in it"))
+        if team in site.namespaces:
+            changes.append(Change("delete", f"Namespace/{team}", note="with all else in it"))
         return changes
 
     def execute(self) -> None:
-        """Delete the team's Profile, namespace and volumes.
+        """Delete the teams' Profiles, namespaces and volumes.
 
         mlrack's record of installed objects is written last, so that an interrupted purge can be
         run again.
         """
         site, client = self._site, self._site.cluster
-        volumes, profile = self._team_volumes(), live_profiles(site).get(self.team)
-        namespace = site.namespaces.get(self.team)
+        volumes = self._volumes_of(self.teams)
+        profiles = list(filter(None, map(live_profiles(site).get, self.teams)))
+        namespaces = list(filter(None, map(site.namespaces.get, self.teams)))
         ours = list(filter(self._should_delete_volume, volumes))
         erased = list(filter(self._will_files_be_erased, volumes))
-        if profile and is_multi_user(site) and (database := volume_claim_of(site, MYSQL)):
-            names = " ".join(sorted({*purged_teams(site), self.team}))
+        if profiles and is_multi_user(site) and (database := volume_claim_of(site, MYSQL)):
+            names = " ".join(sorted({*purged_teams(site), *map(name_of, profiles)}))
             client.patch(database, {"metadata": {"annotations": {PURGED_TEAMS: names}}})
         for volume in ours:
             policy = "Delete" if volume in erased else "Retain"
             client.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": policy}})
-        # The Profile goes first, or its controller would make the namespace again.
-        delete_custom_resources(self.stack, [profile] if profile else [])
-        if namespace:
+        # A Profile goes first, or its controller would make the namespace again.
+        delete_custom_resources(self.stack, profiles)
+        for namespace in namespaces:
             client.delete(namespace)
-            site.waiter.wait([ObjectsDeletedGate(namespace)])
+        site.waiter.wait([ObjectsDeletedGate(namespaces)])
         for volume in ours:
             if volume not in erased:
                 client.delete(volume)
         site.waiter.wait([ObjectsDeletedGate([*ours, *erased])])
         self._delete_team_bindings_and_record({*map(Ref.of, [*ours, *erased])})
 
-    def _team_volumes(self) -> list[Obj]:
+    def _volumes_of(self, teams: list[str]) -> list[Obj]:
         volumes = self._site.live.list("v1", "PersistentVolume")
-        return [each for each in volumes if dig(each, "spec", "claimRef", "namespace") == self.team]
+        return [each for each in volumes if dig(each, "spec", "claimRef", "namespace") in teams]
 
     def _should_delete_volume(self, volume: Obj) -> bool:
         """Return whether the purge itself deletes this PersistentVolume.
 
         Any other volume follows its reclaim policy, as it would if its claim were deleted by hand.
         """
-        is_shared = volume == shared_volume_by_namespace(self._site).get(self.team)
+        team = volume["spec"]["claimRef"]["namespace"]
+        is_shared = volume == shared_volume_by_namespace(self._site).get(team)
         return (
             is_shared
             or is_managed_by_mlrack(volume)
@@ -136,27 +141,31 @@ class TeamPurge:
             return "its files are erased"
         return f"its files stay, on {nfs_folder_of_volume(volume) or Ref.of(volume)}"
 
-    def _delete_team_bindings_and_record(self, volumes: set[Ref]) -> None:
-        site, team = self._site, self.team
-        is_last = not site.settings.teams and deployed_teams(site) == {team}
+    def _has_own_policy(self, team: str) -> bool:
         # mlrack 0.2.0 gave each team that must use its queue an admission policy of its own, named
         # like the ClusterRoleBinding of its members.
-        policy = site.live.get(_ADMISSION, "ValidatingAdmissionPolicy", MEMBERSHIP + team)
+        policy = self._site.live.get(_ADMISSION, "ValidatingAdmissionPolicy", MEMBERSHIP + team)
         selected = dig(policy, "spec", "matchConstraints", "namespaceSelector", "matchLabels")
-        has_policy = selected == {"kubernetes.io/metadata.name": team}
+        return bool(selected == {"kubernetes.io/metadata.name": team})
+
+    def _delete_team_bindings_and_record(self, volumes: set[Ref]) -> None:
+        site, teams = self._site, set(self.teams)
+        are_last = not site.settings.teams and deployed_teams(site) == teams
+        bindings = {MEMBERSHIP + team for team in teams}
+        policies = {MEMBERSHIP + team for team in teams if self._has_own_policy(team)}
         outside = [
             ref
             for ref in site.record.of("teams").objects
             if not ref.namespace
-            if (ref.kind == "ClusterRoleBinding" and ref.name == MEMBERSHIP + team)
-            or (ref.kind in GUARDS and (is_last or (has_policy and ref.name == MEMBERSHIP + team)))
+            if (ref.kind == "ClusterRoleBinding" and ref.name in bindings)
+            or (ref.kind in GUARDS and (are_last or ref.name in policies))
         ]
         execute_removal(site.cluster, plan_removal(site.cluster, [outside]), site.waiter)
         gone = {*volumes, *outside}
 
         def stays(ref: Ref) -> bool:
             home = ref.name if ref.kind in ("Namespace", "Profile") else ref.namespace
-            return home != team and ref not in gone
+            return home not in teams and ref not in gone
 
         components = {
             name: InstallRecordEntry(entry.version, objects)

@@ -181,8 +181,11 @@ def test_removed_teams_keep_their_limits_until_they_are_purged(lab, client):
     said = failure(deploy(lab, teams=[team("earlier"), team("free", owner="next@example.com")]))
     assert "free (it holds PersistentVolumeClaim/free/results)" in said and "earlier (" in said
 
-    assert purge(lab, "bound", "-y", teams=[]).returncode == 0
-    assert client.get("v1", "Namespace", "bound") is None
+    # The first word may be a mistyped inventory, so the team after it must not be purged.
+    assert "no team 'stagin'" in failure(purge(lab, "stagin", "bound", "-y", teams=[]))
+    done = purge(lab, "bound", "[ef]*", "-y", teams=[team("free")])
+    assert done.returncode == 0 and "in use, and stay: free." in done.output, done.output
+    assert [name for name in limits if client.get("v1", "Namespace", name)] == ["free"]
     assert plan(lab, teams=[]) == []
 
 

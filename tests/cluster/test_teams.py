@@ -152,7 +152,7 @@ def test_removal_revokes_access_stops_the_queue_and_deletes_no_data(lab, client)
     on_queue = [write for write in mlrack_writes(lab)[before:] if write.endswith("/team-old")]
     assert [write.split()[0] for write in on_queue] == ["patch", "delete"]
     assert not can_list(client, "friend@example.com", "old", "pods")
-    assert "`mlrack team purge TEAM`" in done.output
+    assert "`mlrack team purge TEAM...`" in done.output
     with pytest.raises(ApiError, match="exceeded quota"):
         client.create(pod("old", **{GPU: 2}), dry_run=True)
     kept = client.get("v1", "PersistentVolumeClaim", "results", "old")
