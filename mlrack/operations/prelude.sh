@@ -33,7 +33,8 @@ install_package() {
     if has apt-get; then
         export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
         set -- apt-get -y -q -o DPkg::Lock::Timeout=300 install --no-install-recommends "$1"
-        "$@" || { apt-get update && "$@"; }
+        # The update fails if any one source is broken, although the others may have the package.
+        "$@" || { apt-get update; "$@"; }
     elif has dnf; then
         dnf -y install "$1"
     else

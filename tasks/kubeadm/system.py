@@ -30,6 +30,13 @@ _SWAP_OFF = """
     systemctl --quiet mask swap.target || exit
     [ -z "$2" ] || swapoff --all
 """
+# apt does not wait for the lock on its lists, which Ubuntu's own update holds after a boot. It also
+# fails if any one source is broken, and only the installation tells whether that source matters.
+APT_UPDATE = """
+    for try in $(seq 300); do
+        case $(apt-get update 2>&1 9<&-) in *"Could not get lock"*) sleep 2 ;; *) break ;; esac
+    done
+"""
 
 
 def plan_system(run: ClusterRun, node: ClusterHost) -> Iterator[PlannedWork]:
@@ -58,8 +65,9 @@ def install_packages(node: ClusterHost, packages: list[str]) -> Commands:
     # A killed run can leave dpkg halfway, and apt then refuses to go on.
     finish = '[ -z "$(ls /var/lib/dpkg/updates)" ] || dpkg --force-confold --configure -a 9<&-; :'
     yield PythonCallCommand(partial(node.run, "finish dpkg's work", finish))
+    yield PythonCallCommand(partial(node.run, "update apt's lists", APT_UPDATE))
     yield from operations.apt.packages._inner(
-        packages, update=True, no_recommends=True, extra_install_args="-o DPkg::Lock::Timeout=600"
+        packages, no_recommends=True, extra_install_args="-o DPkg::Lock::Timeout=600"
     )
 
 

@@ -143,6 +143,9 @@ def _jobs_on_node(run: ClusterRun, node: ClusterHost) -> list[Obj]:
 
 
 def _upgrade_node(run: ClusterRun, node: ClusterHost) -> None:
+    # When its minor version changes, cri-o removes every pod at its start, and so stops etcd.
+    if node.is_control_plane and node.settings.container_runtime == "cri-o":
+        require_etcd_quorum_without(node)
     if _needs_drain(run) and (jobs := _drain_unless_busy(run, node)):
         run.add_planned_changes(
             "cluster", [change_held_for_jobs(f"Node/{node.name}", "its upgrade", jobs)]

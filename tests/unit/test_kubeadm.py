@@ -1,7 +1,10 @@
 """The choices of cluster.py that need no host: versions, downloads, settings and renewals."""
 
 import base64
+import os
 import re
+import shutil
+import subprocess
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -13,7 +16,9 @@ from mlrack.facts.survey import SurveyScriptOutput
 from mlrack.settings import load_settings
 from mlrack.tasks.kubeadm.downloads import ARCHITECTURES, download_of, known_versions, program_names
 from mlrack.tasks.kubeadm.facts import NodeFacts
+from mlrack.tasks.kubeadm.system import APT_UPDATE
 from mlrack.tasks.kubeadm.versions import version_problems, wanted_version
+from tests.support.needs import require
 
 OLDER = {"stack_release": "2026.03"}
 OWN = {"name": "cri-o", "kubernetes_version": "1.35", "url": "~/crio.tgz", "sha256": "0" * 64}
@@ -125,3 +130,21 @@ def test_a_certificate_is_due_in_the_last_third_of_its_life(days_left, is_due):
     )
 
     assert list(facts.certificates_to_renew) == (["apiserver.crt", "admin.conf"] if is_due else [])
+
+
+def test_one_broken_source_of_packages_does_not_stop_the_install(tmp_path):
+    require(shutil.which("apt-get"), "it needs apt")
+    for folder in ("good", "lists", "etc"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "good/Packages").write_text("Package: keepalived\nVersion: 1\n")
+    sources = (f"deb [trusted=yes] copy:{tmp_path / name} ./\n" for name in ("gone", "good"))
+    (tmp_path / "etc/sources.list").write_text("".join(sources))
+    folders = {"Etc": "etc", "State::lists": "lists", "Cache": "."}
+    options = [f'Dir::{key} "{tmp_path / name}";' for key, name in folders.items()]
+    (tmp_path / "apt.conf").write_text("\n".join([*options, 'APT::Sandbox::User "root";']))
+    variables = {"PATH": os.environ["PATH"], "APT_CONFIG": str(tmp_path / "apt.conf")}
+
+    assert subprocess.run(["sh", "-c", APT_UPDATE], env=variables).returncode == 0
+
+    assert list((tmp_path / "lists").glob("*good*Packages"))
+    assert subprocess.run(["apt-get", "update"], env=variables).returncode != 0
