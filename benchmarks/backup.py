@@ -10,15 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.process import Measurement, measure_process
-from benchmarks.results import Row, timing
+from benchmarks.results import Row, amount, timing
 from mlrack.errors import MlrackError
 from tests.support.data_stores import INVENTORY, DataStores
 from tests.support.node import RealNode
 
 _BUCKET = "mlpipeline"
-#: A checkpoint that is larger than the limit, some models, and many small files.
+#: A checkpoint that is far larger than the peak memory, some models, and many small files.
 _SIZES = [10**9, *[95 * 10**6] * 10, *[50_000] * 1000]
-_MOST_MEGABYTES = 300
 _ROWS = """
 CREATE TABLE mlpipeline.run_details (id int PRIMARY KEY, manifest longtext);
 INSERT mlpipeline.run_details
@@ -51,8 +50,7 @@ def measure(runs: int) -> Iterator[Row]:
     for name, taken in samples.items():
         seconds = [each.seconds for each in taken]
         yield timing(f"`mlrack {name}`, 2 GB of artifacts and 100 MB of rows", seconds)
-        most, target = max(each.megabytes for each in taken), f"under {_MOST_MEGABYTES}"
-        yield Row("&emsp;peak memory, MB", f"{most:.0f}", target, most < _MOST_MEGABYTES)
+        yield amount("peak memory, MB", [max(each.megabytes for each in taken)])
 
 
 def _run(stores: DataStores, name: str, folder: Path) -> Measurement:

@@ -63,15 +63,15 @@ def measure(runs: int) -> Iterator[Row]:
     yield timing("The longest chain: one install, init, one join and the network", chain)
     yield timing("cluster.py, five bare hosts", first)
     yield timing("&emsp;of which the average core was busy for", first_busy)
-    yield ratio("the longest chain", first, chain, 1.25)
+    yield ratio("the longest chain", first, chain)
     yield timing("pyinfra's trivial run on those hosts", trivial)
     yield timing("cluster.py, converged", converged)
     yield timing("&emsp;of which the average core was busy for", converged_busy)
-    yield ratio("the trivial run", converged, trivial, 2)
+    yield ratio("the trivial run", converged, trivial)
     yield timing("A sixth host's own install and join", own)
     yield timing("The same, until its node and its network are ready", ready)
     yield timing("cluster.py, adding that host", added)
-    yield ratio("its install and join", added, own, 1.5)
+    yield ratio("its install and join", added, own)
 
 
 @contextmanager

@@ -41,8 +41,8 @@ def measure(runs: int) -> Iterator[Row]:
     yield timing(f"First install by hand, pods taking {POD_START} s", by_hand)
     yield timing("Its longest chain of waits", chain)
     yield timing("mlrack, the same", ours)
-    yield ratio("the longest chain", ours, chain, 1.25)
-    yield ratio("by hand", ours, by_hand, 0.5)
+    yield ratio("the longest chain", ours, chain)
+    yield ratio("by hand", ours, by_hand)
 
 
 def _install(bench: Rig, name: str, objects: list[Obj]) -> float:

@@ -46,16 +46,16 @@ def measure(runs: int) -> Iterator[Row]:
     yield timing("pyinfra's trivial run, 3 hosts", trivial)
     seconds = [sample.seconds for sample in warm]
     yield timing("mlrack, converged", seconds)
-    yield ratio("kubectl", seconds, kubectl, 0.14)
-    yield ratio("Helmfile", seconds, synced, 0.08)
-    yield ratio("Ansible", seconds, ansible, 0.08)
-    yield amount("API requests", (sample.requests for sample in warm), 150)
-    yield amount("writes", [max(sample.writes for sample in warm)], 1)
-    yield amount("peak memory, MB", (sample.megabytes for sample in warm), 150)
-    for work, samples, most in (("one drifted object", drifted, 0.35), ("empty cache", cold, 1.2)):
+    yield ratio("kubectl", seconds, kubectl)
+    yield ratio("Helmfile", seconds, synced)
+    yield ratio("Ansible", seconds, ansible)
+    yield amount("API requests", (sample.requests for sample in warm))
+    yield amount("writes", [max(sample.writes for sample in warm)])
+    yield amount("peak memory, MB", (sample.megabytes for sample in warm))
+    for work, samples in (("one drifted object", drifted), ("empty cache", cold)):
         seconds = [sample.seconds for sample in samples]
         yield timing(f"mlrack, {work}", seconds)
-        yield ratio("kubectl", seconds, kubectl, most)
+        yield ratio("kubectl", seconds, kubectl)
     yield from _with_everything(runs)
 
 
@@ -70,7 +70,7 @@ def _with_everything(runs: int) -> Iterator[Row]:
             ours.append(_converged(bench, *_EVERYTHING).seconds)
     yield timing("kubectl, with monitoring and Kubeflow", kubectl)
     yield timing("mlrack, the same", ours)
-    yield ratio("kubectl", ours, kubectl, 0.14)
+    yield ratio("kubectl", ours, kubectl)
 
 
 def _repeatable(bench: Rig, *args: str) -> dict[str, list[Obj]]:

@@ -24,7 +24,6 @@ _BIN = Path(sys.executable).parent
 _WRITE = re.compile(r'"verb":"(create|update|patch|delete)')
 _NO_WRITE = re.compile(r"dryRun=|accessreviews")
 _TRIVIAL = "from pyinfra.operations import server\nserver.shell(commands=['true'])\n"
-_SURVEY = "from pyinfra import host\nfrom mlrack.facts import read_facts\nread_facts(host)\n"
 
 
 @dataclass(frozen=True)
@@ -58,21 +57,12 @@ class Rig:
         writes = sum(bool(_WRITE.search(line)) and not _NO_WRITE.search(line) for line in ours)
         return Sample(**vars(measured), requests=len(ours), writes=writes)
 
-    def mlrack(self, command: str, *args: str, package: str = "") -> Sample:
-        """`package` is a checkout of another version, which then runs with its own deploy.py."""
-        other = ("env", f"--chdir={package}", f"PYTHONPATH={package}") if package else ()
-        return self.run(*other, _BIN / "mlrack", command, "inventory/sandbox.py", *args)
+    def mlrack(self, command: str, *args: str) -> Sample:
+        return self.run(_BIN / "mlrack", command, "inventory/sandbox.py", *args)
 
     def trivial(self) -> Sample:
         """The limit of any deploy: pyinfra starts, and runs one command on each host."""
-        return self._pyinfra(_TRIVIAL)
-
-    def survey(self) -> Sample:
-        """pyinfra starts and reads each host as a deploy does, and does nothing with that."""
-        return self._pyinfra(_SURVEY)
-
-    def _pyinfra(self, deploy: str) -> Sample:
-        (file := self.home / "limit.py").write_text(deploy)
+        (file := self.home / "limit.py").write_text(_TRIVIAL)
         return self.run(_BIN / "pyinfra", "-y", "--json", "inventory/sandbox.py", file)
 
     def kubectl(self, *args: str | Path) -> Sample:

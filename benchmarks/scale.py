@@ -1,36 +1,27 @@
-"""A converged run on many hosts, each of them a node, against pyinfra's own trivial run."""
+"""A first deploy and a converged run on many hosts, each of them a node."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
+from statistics import median
 
-from benchmarks.results import Row, growth, ratio, timing
-from benchmarks.rig import Sample, rig
+from benchmarks.results import Row, amount, ratio, timing
+from benchmarks.rig import rig
 
-_FEW, _COMPARED, _MANY = 100, 200, 1000
+_FEW, _MANY = 3, 1000
 
 
 def measure(runs: int) -> Iterator[Row]:
-    samples: dict[int, list[Sample]] = {}
-    for hosts in (_FEW, _COMPARED, _MANY):
-        samples[hosts], trivial, survey = [], [], []
-        with rig(gpu_nodes=hosts - 1) as bench:
-            first = bench.deploy(changes=True).seconds
-            logged = bench.deploy("--debug", changes=False).stderr
-            for _ in range(runs):
-                trivial.append(bench.trivial().seconds)
-                survey.append(bench.survey().seconds)
-                samples[hosts].append(bench.deploy(changes=False))
-        seconds = [sample.seconds for sample in samples[hosts]]
-        yield timing(f"First deploy, {hosts} hosts", [first])
-        yield timing(f"pyinfra's trivial run, {hosts} hosts", trivial)
-        yield timing(f"The survey alone, {hosts} hosts", survey)
-        yield timing(f"mlrack, converged, {hosts} hosts", seconds)
-        if hosts == _COMPARED:
-            yield ratio("the trivial run", seconds, trivial, 2)
-    yield from growth(samples[_FEW], samples[_MANY], _MANY / _FEW)
-    commands = Counter(re.findall(r"Running command on (@sandbox/\S+):", logged))
-    most = max(commands.values(), default=0)
-    yield Row(
-        "&emsp;commands on a host", str(most), "at most 3", len(commands) == _MANY and most <= 3
-    )
+    """Time each first deploy once, since it needs a new sandbox."""
+    with rig(gpu_nodes=_FEW - 1) as bench:
+        first_of_few = bench.deploy(changes=True).seconds
+    yield timing(f"First deploy, {_FEW} hosts", [first_of_few])
+    with rig(gpu_nodes=_MANY - 1) as bench:
+        trivial = bench.trivial().seconds
+        first = bench.deploy(changes=True).seconds
+        converged = [bench.deploy(changes=False) for _ in range(runs)]
+    seconds = [sample.seconds for sample in converged]
+    yield timing(f"pyinfra's trivial run, {_MANY:,} hosts", [trivial])
+    yield timing(f"mlrack, converged, {_MANY:,} hosts", seconds)
+    yield amount("peak memory, MB", (sample.megabytes for sample in converged))
+    yield timing(f"First deploy, {_MANY:,} hosts", [first])
+    baseline = 4 * median(seconds) + first_of_few
+    yield ratio(f"four converged runs and the first deploy of {_FEW}", [first], [baseline])

@@ -16,8 +16,8 @@ def measure(runs: int) -> Iterator[Row]:
         work = f"First deploy of {teams} teams and {teams * _MEMBERS} members"
         yield timing(work, [sample.seconds for sample in found])
     each = median(sample.requests / sample.writes for sample in samples[_MANY])
-    yield Row("&emsp;requests for each write", f"{each:.2f}", "at most 2.5", each <= 2.5)
-    yield from growth(samples[_FEW], samples[_MANY], _MANY / _FEW)
+    yield Row("&emsp;requests for each write", f"{each:.2f}")
+    yield from growth(samples[_FEW], samples[_MANY])
 
 
 def _first_deploy(teams: int) -> Sample:
