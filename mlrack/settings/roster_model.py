@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from mlrack.errors import Problem
 from mlrack.settings.members import Contributor
 from mlrack.settings.teams import Team, TeamName, TeamPolicy
 from mlrack.settings.types import CommaSeparated, DottedName, Name, SettingsModel
@@ -82,6 +83,9 @@ class RosterSettings(SettingsModel):
     )
     """Go ahead although a roster is empty or [drops most of a class](leaving.md#a-new-class). Give
     it for one run, as `true` or as the names of the files that it is meant for."""
+
+    #: What `with_roster_members` has found in the rosters, so that no file is parsed twice.
+    _roster_warnings: tuple[Problem, ...] = ()
 
     @property
     def rosters(self) -> list[tuple[str, Roster]]:

@@ -12,7 +12,7 @@ from mlrack.settings.roster.rows import (
     read_class_list,
     row_location,
 )
-from mlrack.settings.roster_model import Roster, RosterTeam, TeamOrigin, origin_of
+from mlrack.settings.roster_model import Roster, RosterTeam, TeamOrigin
 from mlrack.settings.teams import Team, TeamPolicy
 from mlrack.settings.types import did_you_mean
 
@@ -35,18 +35,18 @@ def with_roster_members(settings: Settings) -> Settings:
     merged = settings.model_copy(update={"teams": merger.teams()})
     # model_copy marks `teams` as set, which would hide that a site has lost that setting.
     merged.model_fields_set.intersection_update(settings.model_fields_set)
+    merged._roster_warnings = tuple(merger.warnings)
     return merged
 
 
 def roster_warnings(settings: Settings) -> Iterator[Problem]:
     """Warn of the people whom the rosters leave out, and of the columns that are not read."""
-    declared = {team.name for team in settings.teams if origin_of(team).is_declared}
-    for name, roster in settings.rosters:
-        yield from read_class_list(name, roster, declared).warnings
+    yield from settings._roster_warnings
 
 
 class _RosterMerger:
     def __init__(self, settings: Settings) -> None:
+        self.warnings: list[Problem] = []
         self._settings = settings
         self._declared = {team.name: team for team in settings.teams}
         self._from_rosters: dict[str, RosterTeam] = {}
@@ -63,6 +63,7 @@ class _RosterMerger:
 
     def add(self, name: str, roster: Roster) -> None:
         class_list = read_class_list(name, roster, self._declared)
+        self.warnings += class_list.warnings
         policy = self._policy_of(roster)
         raise_if_problems(name, list(self._check_team_names(name, class_list, policy is not None)))
         tutors = {tutor.email: tutor.role for tutor in roster.tutors}
