@@ -7,21 +7,28 @@ The SDK pins many packages, so give it an environment of its own:
 
 Then upload pipeline.yaml in the UI, or pass it to `kfp.Client().create_run_from_pipeline_package`.
 
-The step installs kfp from PyPI as it starts. Without internet, give `dsl.component` your
+With the parameter `gpus` set to 0, it trains on a CPU.
+
+The step is a container component, so it runs without internet too. A step that you write with
+`dsl.component` installs kfp from PyPI as it starts. Without internet, give that decorator your
 `pip_index_urls`, or an image that has kfp and `install_kfp_package=False`.
 """
 
+import inspect
 import sys
 
 from kfp import compiler, dsl
 
 IMAGE = "docker.io/pytorch/pytorch:2.7.1-cuda12.8-cudnn9-runtime"
 SCRIPT = """
+import sys
+
 import torch
 
-model = torch.nn.Linear(1, 1).cuda()
+device = sys.argv[1]
+model = torch.nn.Linear(1, 1).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-x = torch.linspace(-1, 1, 64).unsqueeze(1).cuda()
+x = torch.linspace(-1, 1, 64).unsqueeze(1).to(device)
 for _ in range(200):
     optimizer.zero_grad()
     loss = torch.nn.functional.mse_loss(model(x), 3 * x + 1)
@@ -31,12 +38,9 @@ print("loss", loss.item())
 """
 
 
-@dsl.component(base_image="docker.io/library/python:3.12.8-slim")
-def train(
-    namespace: str, queue: str, image: str, script: str, gpus: int, log: dsl.Output[dsl.Artifact]
-) -> str:
-    """Creates a PyTorchJob, waits for its end, keeps its log, and returns its name."""
-    # The SDK ships this function alone, so its imports are inside it.
+def run_job(namespace: str, queue: str, image: str, script: str, gpus: str, log: str) -> None:
+    """Create a PyTorchJob, wait for its end, and write its log to the file `log`."""
+    # The step gets this function's source alone, so its imports are inside it.
     import json
     import os
     import ssl
@@ -65,7 +69,7 @@ def train(
     container = {
         "name": "pytorch",
         "image": image,
-        "command": ["python", "-c", script],
+        "command": ["python", "-c", script, "cuda" if int(gpus) else "cpu"],
         "resources": {
             "requests": {"cpu": "500m", "memory": "2Gi"},
             "limits": {"nvidia.com/gpu": gpus},
@@ -91,9 +95,23 @@ def train(
         if "Failed" in holding:
             raise RuntimeError(f"PyTorchJob {name} failed: {holding['Failed'].get('message')}")
         if "Succeeded" in holding:
-            Path(log.path).write_bytes(call(f"{pods}/{name}-master-0/log", parse=bytes))
-            return name
+            Path(log).write_bytes(call(f"{pods}/{name}-master-0/log", parse=bytes))
+            return
         time.sleep(2)
+
+
+STEP = f"import sys\n{inspect.getsource(run_job)}\nrun_job(*sys.argv[1:])"
+
+
+@dsl.container_component
+def train(
+    namespace: str, queue: str, image: str, script: str, gpus: int, log: dsl.Output[dsl.Artifact]
+):
+    return dsl.ContainerSpec(
+        image="docker.io/library/python:3.12.8-slim",
+        command=["python", "-c", STEP],
+        args=[namespace, queue, image, script, gpus, log.path],
+    )
 
 
 @dsl.pipeline(name="queued-training")

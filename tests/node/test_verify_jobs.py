@@ -242,8 +242,6 @@ def test_the_example_pipelines_step_ends_as_its_job_does(
     node, cluster, operators, namespace, fault, error
 ):
     operators.faults = {"train": fault}
-    arguments = f"*{(namespace, 'renamed', IMAGE, '', 1)}, kfp.dsl.Artifact(uri='/run/train.log')"
-    call = f"import kfp, pipeline; pipeline.train.python_func({arguments})"
     environment = ["KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"]
     done = node.run(
         "env",
@@ -254,7 +252,8 @@ def test_the_example_pipelines_step_ends_as_its_job_does(
         kfp_python(),
         "-B",
         "-c",
-        call,
+        "import pipeline; exec(pipeline.STEP, {})",
+        *(namespace, "renamed", IMAGE, "", "1", "/run/train.log"),
         check=False,
     )
     for job in cluster.list("kubeflow.org/v1", "PyTorchJob"):

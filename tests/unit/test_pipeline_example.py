@@ -51,6 +51,14 @@ def test_the_example_compiles_to_an_uncached_step_without_kubectl(compiled):
     assert f"kfp=={VERSION}" in EXAMPLE.read_text()
 
 
+def test_the_examples_step_needs_nothing_that_a_bundle_lacks(compiled):
+    [executor] = compiled(EXAMPLE, "out.yaml")["deploymentSpec"]["executors"].values()
+    step = executor["container"]
+    assert step["image"] == load_settings({}).verify_python_image
+    assert step["command"][:2] == ["python", "-c"]  # A Python component starts with pip.
+    assert "{{" not in step["command"][2]  # Argo would take that for a variable.
+
+
 def test_the_suites_pipeline_is_what_the_sdk_would_compile(compiled, tmp_path):
     workloads = WorkloadManifests(Site(load_settings({})))
     ours = workloads.pipeline_spec(workloads.pytorchjob())
