@@ -98,14 +98,15 @@ class WorkloadManifests:
         return self._render_test_object("network-policy", "network", ports=open_ports)
 
     def pytorchjob(self, purpose: str = "pytorchjob", gpus: int = 1) -> Obj:
+        device = "cuda" if gpus else "cpu"
         return self._render_test_object(
             "pytorchjob",
             purpose,
             queued=True,
-            gpu=True,
+            gpu=bool(gpus),
             image=self._torch_image,
-            command=["python", "-c", _read_workload_script("train_torch"), "cuda", "1"],
-            resources={"requests": _REQUESTS, "limits": {GPU: gpus}},
+            command=["python", "-c", _read_workload_script("train_torch"), device, "1"],
+            resources={"requests": _REQUESTS, **({"limits": {GPU: gpus}} if gpus else {})},
         )
 
     def trainjob(self, purpose: str = "trainjob", gpus: int = 1) -> Obj:

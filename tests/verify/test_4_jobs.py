@@ -192,10 +192,13 @@ def test_tfjob_with_a_parameter_server(runner):
 
 
 @pytest.mark.needs("pipelines", "trainer_v1")
-def test_pipeline_submits_a_job(settings, runner, whole_gpus):
+def test_pipeline_submits_a_job(settings, cluster, runner):
     if settings.kubeflow_enabled:
         pytest.skip("pipelines run as a team: see pipeline_runs_as_a_team")
     job = runner.workloads.pytorchjob("pipeline")
+    if not (runner.workloads.torch_fits and FreeCapacity(cluster).has_room_now(job)):
+        # This way Pipelines is tested on a cluster that has no free GPU, too.
+        job = runner.workloads.pytorchjob("pipeline", gpus=0)
     runner.skip_unless_job_can_run(job)
     submitted = SubmittedJob(runner, job, exists=False)
     run = runner.pipelines.submit(submitted.name, runner.workloads.pipeline_spec(job))
