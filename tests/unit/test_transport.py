@@ -48,14 +48,15 @@ def test_a_transient_failure_is_tried_again(server):
     assert server.transport.request("GET", "/").json() == {"message": "fine"}
 
 
-def test_an_eviction_whose_connection_breaks_is_refused_only_for_now(server):
-    server.answers = [DROP, (201, "evicted")]
+def test_an_eviction_that_meets_a_restarting_server_is_refused_only_for_now(server):
+    server.answers = [DROP, (201, "evicted"), (403, "cannot evict"), (403, "cannot get /version")]
     client = Client(server.transport.connection)
     pod = {"apiVersion": "v1", "kind": "Pod"}
     pod["metadata"] = {"name": "dns", "namespace": "kube-system", "uid": "1"}
 
     assert evict(client, pod).startswith("Pod/kube-system/dns: Cannot reach the API server")
     assert evict(client, pod) == ""
+    assert "as it does while starting" in evict(client, pod)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,17 @@ def test_a_denial_is_never_tried_again(server, answer):
     server.answers = [answer, (200, "fine")]
     with pytest.raises(ApiError, match=answer[1]):
         server.transport.request("GET", "/")
+
+
+def test_a_denial_is_tried_again_only_while_the_server_denies_its_version_too(server):
+    denied = (403, "the administrator cannot create pods/eviction")
+    starting, started = (403, "cannot get /version"), (200, "1.34")
+    server.answers = [(200, "before"), denied, starting, (201, "evicted"), denied, started]
+    server.transport.request("GET", "/")
+
+    assert server.transport.request("POST", "/").json() == {"message": "evicted"}
+    with pytest.raises(ApiError, match="cannot create"):
+        server.transport.request("POST", "/")
 
 
 def test_an_answer_that_is_cut_short_is_asked_for_again(server):

@@ -1,6 +1,7 @@
 """Sends requests to the API server through the official client, as plain JSON.
 
-The retries are mlrack's own, since the client retries only reads. A denial is never retried.
+The retries are mlrack's own, since the client retries only reads. A denial is retried only if it
+comes from a server that is still starting.
 """
 
 import json
@@ -88,7 +89,7 @@ class Transport:
         self._user_agent = user_agent
         self._proxy = None if dial else proxy_for(self.server, connection.proxy)
         self._clients: dict[tuple[bytes, bytes] | None, ApiClient] = {}
-        self._has_answered = False
+        self._has_answered = self._has_allowed = False
         #: How many requests were not reads. Dry runs and refused requests count too.
         self.write_attempts = 0
 
@@ -125,14 +126,20 @@ class Transport:
                     raise self._unreachable_error(error) from None
             else:
                 if response.status < 300:
+                    self._has_allowed = True
                     return response
                 refusal = ApiError(response.status, response.data, body)
                 retry_after = response.headers.get("Retry-After", "")
                 pause = max(pause, float(retry_after)) if retry_after.isdigit() else pause
                 # Only the caller knows whether to wait for a dead webhook or to repair it.
-                if refusal.is_webhook_down or not refusal.is_transient:
+                if refusal.is_webhook_down:
                     raise refusal
-                if time.monotonic() + pause > deadline:
+                is_late = time.monotonic() + pause > deadline
+                if self._is_from_starting_server(refusal):
+                    if is_late:
+                        cause = f"it denies everything, as it does while starting ({refusal.cause})"
+                        raise self._unreachable_error(OSError(cause))
+                elif is_late or not refusal.is_transient:
                     raise refusal
             time.sleep(pause)
             pause = min(pause * 2, 2.0)
@@ -176,6 +183,19 @@ class Transport:
             except (urllib3.exceptions.HTTPError, websocket.WebSocketException, OSError) as error:
                 raise self._unreachable_error(error) from None
             yield opened
+
+    def _is_from_starting_server(self, refusal: ApiError) -> bool:
+        """Return whether the server has restarted, and has not yet read its roles.
+
+        Until it has, it denies even an administrator the version, which everyone may read.
+        """
+        if refusal.status != 403 or not self._has_allowed:
+            return False
+        try:
+            url = f"{self.server}/version"
+            return self._send_with_reauthentication("GET", url, None, {}, False).status == 403
+        except (urllib3.exceptions.HTTPError, OSError):
+            return True
 
     def _send_with_reauthentication(
         self, method: str, url: str, body: Any, headers: Mapping[str, str], stream: bool
