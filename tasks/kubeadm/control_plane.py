@@ -6,11 +6,13 @@ the host's certificates and manifests again, and its static pods restart.
 
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from mlrack.errors import MlrackError
 from mlrack.kube.changes import Change
+from mlrack.kube.wait import PATIENCE
 from mlrack.operations.etcd import UnrecognisedEtcdSetup, local_members
 
 from .cluster_host import ClusterHost
@@ -80,6 +82,22 @@ def plan_control_plane_repairs(run: ClusterRun) -> Iterator[PlannedWork]:
 def require_etcd_quorum_without(node: ClusterHost) -> None:
     """Raise if a restart of the host's etcd member would cost a healthy etcd its quorum.
 
+    Another member gets time to come back, since this run may just have restarted it.
+    """
+    deadline = time.monotonic() + PATIENCE
+    while ill := _ill_members_that_quorum_needs(node):
+        if time.monotonic() > deadline:
+            raise MlrackError(
+                f"The control plane on {node.name} is left as it is: etcd would lose its "
+                f"quorum during the restart, since it is not healthy on {', '.join(ill)}.",
+                "Bring that member back, or retire its node. Then run again.",
+            )
+        time.sleep(2)
+
+
+def _ill_members_that_quorum_needs(node: ClusterHost) -> list[str]:
+    """Return the unhealthy members of etcd, if it has no quorum without them and this host.
+
     With one or two members, any restart interrupts the API for some seconds, and is allowed.
     """
     with suppress(UnrecognisedEtcdSetup):
@@ -88,11 +106,8 @@ def require_etcd_quorum_without(node: ClusterHost) -> None:
             others = [member for member in members if member.votes and member.id != own_id]
             ill = [member.name for member in others if local.why_unhealthy(member)]
             if len(others) > 1 and len(others) - len(ill) <= (len(others) + 1) // 2:
-                raise MlrackError(
-                    f"The control plane on {node.name} is left as it is: etcd would lose its "
-                    f"quorum during the restart, since it is not healthy on {', '.join(ill)}.",
-                    "Bring that member back, or retire its node. Then run again.",
-                )
+                return ill
+    return []
 
 
 def _repairable_control_planes(run: ClusterRun) -> list[ClusterHost]:

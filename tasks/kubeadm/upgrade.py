@@ -143,8 +143,8 @@ def _jobs_on_node(run: ClusterRun, node: ClusterHost) -> list[Obj]:
 
 
 def _upgrade_node(run: ClusterRun, node: ClusterHost) -> None:
-    # When its minor version changes, cri-o removes every pod at its start, and so stops etcd.
-    if node.is_control_plane and node.settings.container_runtime == "cri-o":
+    # A new minor version of the kubelet or of cri-o restarts the static pods, and so etcd.
+    if node.is_control_plane:
         require_etcd_quorum_without(node)
     if _needs_drain(run) and (jobs := _drain_unless_busy(run, node)):
         run.add_planned_changes(
@@ -195,5 +195,6 @@ def _needs_drain(run: ClusterRun) -> bool:
 
 
 def _uncordon_when_ready(run: ClusterRun, node: ClusterHost) -> None:
-    run.site.waiter.wait([NodesReadyGate([node.name], run.version)])
+    static_pods = [ControlPlaneReadyGate(node.name)] if node.is_control_plane else []
+    run.site.waiter.wait([NodesReadyGate([node.name], run.version), *static_pods])
     uncordon(run.site.cluster, node.name)
