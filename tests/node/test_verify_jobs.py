@@ -226,11 +226,12 @@ def test_a_job_is_not_submitted_while_others_hold_the_quota(verify, cluster, ope
     admission = {"clusterQueue": "all", "podSetAssignments": [{"name": "main", **held}]}
     cluster.patch(theirs, {"status": {"admission": admission}}, subresource="status")
     try:
-        report = verify("pytorchjob_on")
+        report = verify("pytorchjob_on", "pipeline_submits")
     finally:
         cluster.delete(theirs)
     busy = "busy: other jobs hold the nvidia.com/gpu quota of all"
     assert report.having("skipped") == {"pytorchjob_on_a_gpu": busy}
+    assert "pipeline_submits_a_job" in report.having("passed")  # Its job runs on a CPU.
 
 
 @pytest.mark.parametrize(
