@@ -134,7 +134,7 @@ class NodeRetirement:
         if endpoint.rpartition(":")[0] in own:
             cause = f"All nodes reach the API server at its address, {endpoint}."
             remedy = "Keep it: only a cluster that was made with `api_address` can lose this node."
-        yield Problem(node.name, cause, remedy)
+            yield Problem(node.name, cause, remedy)
         try:
             staying = [m for m in peer.own_id_and_members()[1] if m.votes and m.name != node.name]
         except MlrackError as error:

@@ -15,6 +15,7 @@ if ranks > 1:
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 x = torch.linspace(-1, 1, 64, device=device).unsqueeze(1)
+loss = torch.tensor(float("inf"))
 for _ in range(200):
     optimizer.zero_grad()
     loss = torch.nn.functional.mse_loss(model(x), 3 * x + 1)

@@ -114,13 +114,13 @@ def gpu_resources_and_labels(
     count, product = int(annotations(node)[GPUS]), annotations(node)[PRODUCT]
     strategy = container_env_value(plugin_pod["spec"]["containers"][0], "MIG_STRATEGY") or "single"
     found = {"mig.capable": str(is_mig_capable(node)).lower(), "mig.strategy": strategy}
-    slices: Counter[str] = Counter()
+    slices, whole = Counter[str](), count
     if is_mig_capable(node) and dig(policy, "spec", "migManager", "enabled", default=True):
         layout = _mig_layout(world, policy, plugin_pod, node)
         found["mig.config.state"] = "failed" if layout is None else "success"
         for gpu in layout or []:
             slices.update(gpu)
-        whole = count - sum(map(bool, layout or []))
+        whole -= sum(map(bool, layout or []))
     resources = {GPU: count}
     if slices and strategy == "mixed":
         resources = {GPU: whole, **{f"nvidia.com/mig-{name}": n for name, n in slices.items()}}
