@@ -15,6 +15,7 @@ from mlrack.kube.record import InstallRecord, InstallRecordEntry
 from mlrack.settings.types import did_you_mean
 from mlrack.stack.finalizers import delete_custom_resources
 from mlrack.stack.render import ComponentStack
+from mlrack.tasks.shared_storage.erasing import pass_mount_options_to_deletion
 from mlrack.tasks.shared_storage.volumes import EFS_DRIVER, is_private_folder, nfs_folder_of_volume
 
 from .handover import PURGED_TEAMS, purged_teams, shared_volume_by_namespace
@@ -88,6 +89,8 @@ class TeamPurge:
             names = " ".join(sorted({*purged_teams(site), *map(name_of, profiles)}))
             client.patch(database, {"metadata": {"annotations": {PURGED_TEAMS: names}}})
         for volume in ours:
+            if volume in erased:
+                pass_mount_options_to_deletion(client, volume)
             policy = "Delete" if volume in erased else "Retain"
             client.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": policy}})
         # A Profile goes first, or its controller would make the namespace again.

@@ -7,7 +7,7 @@ import pytest
 
 from mlrack.kube.api.transport import ApiError
 from mlrack.kube.names import TEAM
-from mlrack.kube.objects import annotations, dig, labels, name_of, object_stub
+from mlrack.kube.objects import annotations, dig, is_deleted, labels, name_of, object_stub
 from mlrack.settings.roster.groups import team_name_of_group
 from mlrack.tasks.teams.accounts import recreatable_copy
 from mlrack.tasks.teams.people import PEOPLE, MembershipHistory
@@ -225,8 +225,17 @@ def test_a_new_class_gets_nothing_of_the_last_one_unless_the_site_says_so(lab, c
     assert "hunter2" not in unanswered
     assert mlrack_writes(lab) == writes and is_running(client, work)
 
+    volume = object_stub("v1", "PersistentVolume", folders["lab-1"])
+    client.patch(volume, {"spec": {"mountOptions": ["nfsvers=3", "nolock"]}})
+    # The NFS driver reads this Secret when it erases the folder. The finalizer keeps it in sight.
+    options = object_stub("v1", "Secret", f"mlrack-{folders['lab-1']}", "kube-system")
+    options["metadata"]["finalizers"] = ["example.com/test"]
+    client.create(options)
+
     done = purge(lab, "lab-1", "--delete-jobs", "-y", **new)
     assert done.returncode == 0, done.output
+    assert base64.b64decode(client.reread(options)["data"]["mountOptions"]) == b"nfsvers=3,nolock"
+    eventually(lambda: is_deleted(client.reread(options)))
     assert "delete /api/v1/persistentvolumes/export" in mlrack_writes(lab)
     converge(lab, hand_over="lab-2", **new)
 
