@@ -65,8 +65,11 @@ def write_backup(site: Site, folder: Path) -> Backup:
     data = f"the data of {', '.join(saved)}" if saved else "no Pipelines data"
     etcd = "a snapshot of etcd, the cluster's keys, " if has_etcd else ""
     site.progress(
-        f"{made.path} ({decimal(made.size)}) holds {etcd}the credentials, the record and {data}."
+        f"{made.path} ({decimal(made.size)}) holds {etcd}the credentials, mlrack's record of "
+        f"what it has installed, and {data}."
     )
+    if not has_etcd:
+        site.progress("It has no snapshot of etcd, so it cannot bring back a lost control plane.")
     site.progress(NOT_IN_IT)
     return made
 

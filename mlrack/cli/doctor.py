@@ -19,6 +19,7 @@ from mlrack.doctor.kinds import known_kinds
 from mlrack.doctor.one_job import examine_job
 from mlrack.doctor.report import Diagnosis, examine_cluster, format_finding
 from mlrack.doctor.snapshot import ClusterSnapshot
+from mlrack.kube.nodes import is_simulated
 from mlrack.kube.rights import sees_all_namespaces
 from mlrack.masking import MASK, mask_object
 from mlrack.suggestions import CLUSTER_OPTIONS
@@ -74,6 +75,7 @@ def command(
                     if job is None
                     else examine_job(snapshot, job, namespace)
                 )
+            is_sandbox = job and any(map(is_simulated, snapshot.list_or_empty_if_refused("Node")))
             if target:
                 write_archive(snapshot, report, target)
                 click.echo(f"Wrote {target}. Look through it before you pass it on.", err=True)
@@ -83,6 +85,8 @@ def command(
         _print_diagnosis(report, "Healthy: no finding." if is_whole else "No finding.")
         if job and report.findings and not snapshot.can_read_whole_platform:
             click.echo("The platform itself was not checked. Ask its administrator to do that.")
+        if is_sandbox:
+            click.echo("This is the sandbox, where Kueue queues no job and no container runs.")
     sys.exit(report.exit_status)
 
 

@@ -44,11 +44,14 @@ def command(
         click.echo(
             f"\nThese queues are closed, so they accept jobs and start none: {short_list(closed)}."
         )
+    team = status["namespace"]
     if not status["waiting"]:
-        click.echo("\nNo job waits.")
-    if status["namespace"]:
+        click.echo(f"\nNo job of {team} waits." if team else "\nNo job waits.")
+    if team:
         hidden = f" You may not see {', '.join(status['hidden'])}." if status["hidden"] else ""
-        click.echo(f"\nYour rights show the jobs of {status['namespace']} only.{hidden}")
+        click.echo(
+            f"\nThese are the jobs of {team}. If you have another team, add -n TEAM.{hidden}"
+        )
 
 
 def _gpu_summary_line(nodes: list[Obj]) -> str:

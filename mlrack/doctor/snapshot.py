@@ -220,7 +220,8 @@ class ClusterSnapshot:
         return shlex.join(["kubectl", *arguments, *options])
 
     def deployment_logs_command(self, namespace: str, deployment: str, *options: str) -> str:
-        return self.kubectl("-n", namespace, "logs", f"deployment/{deployment}", *options)
+        logs = self.kubectl("-n", namespace, "logs", f"deployment/{deployment}", *options)
+        return self._for_administrator(logs)
 
     def ssh_command(self, node: str, *command: str) -> str:
         names = (m.name for m in self.machines if node in (m.node, m.name) and "@" not in m.name)
@@ -231,7 +232,13 @@ class ClusterSnapshot:
 
     def mlrack_command(self, *words: str) -> str:
         """Return an mlrack command line with this run's inventory and settings."""
-        return complete_command(shlex.join(["mlrack", *words, *self._options]))
+        command = complete_command(shlex.join(["mlrack", *words, *self._options]))
+        return self._for_administrator(command)
+
+    def _for_administrator(self, command: str) -> str:
+        """Return a command that members may not run, with a comment if the caller is a member."""
+        note = "  # Ask your administrator to run this." if self.is_limited_to_one_namespace else ""
+        return command + note
 
     def _list_from_api_server(self, kind: str) -> list[Obj]:
         fields = _FIELDS.get(kind, "")

@@ -14,8 +14,15 @@ HOST = "mlrack/host"
 REBOOTING = "mlrack/rebooting"
 #: Label: cluster.py has set up the node's host. The kubelet sets it when it registers.
 KUBEADM = "mlrack/kubeadm"
+#: Annotation on each of the sandbox's nodes: the number of GPUs that it simulates.
+SIMULATED_GPUS = "sandbox.mlrack/gpus"
 
 _RESERVED = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+
+
+def is_simulated(node: Obj) -> bool:
+    """Return whether the node is one of the sandbox's, which runs no containers."""
+    return SIMULATED_GPUS in annotations(node)
 
 
 def drain_state(node: Obj | None) -> str:

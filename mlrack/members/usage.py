@@ -12,6 +12,7 @@ from mlrack.errors import MlrackError
 from mlrack.kube import forward
 from mlrack.kube.api.transport import ApiError
 from mlrack.kube.client import Client
+from mlrack.kube.nodes import is_simulated
 from mlrack.kube.objects import Obj, Ref, dig, is_condition_true, name_of, namespace_of
 from mlrack.kube.rights import sees_all_namespaces
 from mlrack.tasks.common.prometheus import API, preferred_prometheus
@@ -97,6 +98,11 @@ def cluster_prometheus_getter(client: Client) -> HttpGetter:
             raise MlrackError(*_FOR_ADMINISTRATORS)
         remedy = "Set `monitoring_enabled = True` and deploy, or give --prometheus URL."
         raise MlrackError("The cluster has no Prometheus.", remedy)
+    if any(map(is_simulated, client.list("v1", "Node", metadata_only=True))):
+        raise MlrackError(
+            "The sandbox runs no container, so its Prometheus has no data.",
+            "That needs a real cluster.",
+        )
     selector = f"operator.prometheus.io/name={name_of(prometheus)}"
     pods = client.list("v1", "Pod", namespace_of(prometheus), labels=selector)
     if not (pod := next((pod for pod in pods if is_condition_true(pod, "Ready")), None)):

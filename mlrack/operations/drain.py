@@ -82,7 +82,7 @@ def _require_evictable_pods(client: Client, name: str, disrupt_jobs: bool) -> li
     if not disrupt_jobs and (jobs := [pod for pod in pods if not is_service_pod(client, pod)]):
         raise MlrackError(
             f"Draining {name} would end {Ref.of(jobs[0])}, which belongs to a running job.",
-            "Let it finish and run again, or set disrupt_jobs = True.",
+            "Let it finish and run again, or end it by running with `--data disrupt_jobs=true`.",
         )
     return pods
 

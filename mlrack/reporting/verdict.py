@@ -125,12 +125,15 @@ def advice_on_held_changes(run: Run) -> Iterator[str]:
     """Say how to let through the changes that wait for running jobs, if there are any."""
     if all(isinstance(change, UpgradeHeldForNonJobReason) for change in run.plan.held_changes):
         return
-    yield "Run again when that work has ended, or set disrupt_jobs = True to go ahead without it."
+    yield (
+        "Deploy again when that work has ended. To go ahead now, which may end it, deploy once "
+        "with `--data disrupt_jobs=true`."
+    )
     if run.settings.queues_closed:
         yield (
-            "The queues are set to be closed (queues_closed). Once they are, a waiting job holds "
-            "back only a change that would destroy it. Delete such a job, and submit it again "
-            "afterwards."
+            "Once the queues are closed (queues_closed), a job that is named above is either "
+            "running, or waiting and unable to survive the change. Delete those that wait, and "
+            "submit them again afterwards."
         )
     else:
         yield "To stop new jobs from starting meanwhile, set queues_closed = True and deploy."

@@ -4,13 +4,14 @@ import ipaddress
 import re
 from datetime import UTC, datetime
 
+from mlrack.kube.nodes import SIMULATED_GPUS
 from mlrack.kube.objects import Obj
 from mlrack.sandbox.hosts import machine_id
 from mlrack.sandbox.state import Node
 from mlrack.sources.tools import KUBERNETES_VERSION
 
 #: Annotations that describe a node's hardware. The simulator ignores a node that lacks them.
-GPUS = "sandbox.mlrack/gpus"
+GPUS = SIMULATED_GPUS
 PRODUCT = "sandbox.mlrack/product"
 KUBELET_PORT = 10250
 

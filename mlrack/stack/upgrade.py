@@ -61,7 +61,8 @@ def hold_back_blocked_upgrades(stack: ComponentStack) -> None:
     for component, upgrade in upgrades.items():
         partners = component.rules.upgrades_with if upgrade.running != upgrade.wanted else ()
         if jobs := [job for name in (component.name, *partners) for job in work.get(name, ())]:
-            what = f"its change from {upgrade.running} to {upgrade.wanted}"
+            running, wanted = _version_names(site, component, upgrade)
+            what = f"its change from {running} to {wanted}"
             stack.held[component.name] = guard.change_held_for_jobs(component.title, what, jobs)
     for part in stack.selected_components:
         component = part.component
@@ -69,6 +70,17 @@ def hold_back_blocked_upgrades(stack: ComponentStack) -> None:
             stack.held[component.name] = UpgradeHeldForNonJobReason(
                 "held", component.title, note=note
             )
+
+
+def _version_names(site: Site, component: Component, upgrade: Upgrade) -> tuple[str, str]:
+    """Return the running and the wanted version, as the manual names them.
+
+    They are the images' tags, unless those name commits, as Trainer v1's do.
+    """
+    running, wanted = site.record.of(component.name).version, component.version(site.settings)
+    if version_numbers(upgrade.running) or running in ("", wanted):
+        return upgrade.running, upgrade.wanted
+    return running, wanted
 
 
 def pre_upgrade_steps(stack: ComponentStack) -> Iterator[Step]:

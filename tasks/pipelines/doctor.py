@@ -162,7 +162,11 @@ def pipeline_runner_forbidden(cluster: ClusterSnapshot) -> Iterator[Finding]:
             [f"it may not create a {kind} in {namespace}" for namespace, kind in refused],
             "A deploy gives it a Role in each job namespace. It never needs cluster-admin.",
             cluster.deploy_command(),
-            breaks=[f"pipeline-runner in {namespace}" for namespace, _ in refused],
+            breaks=[
+                f"{what} in {namespace}"
+                for namespace, _ in refused
+                for what in ("pipeline-runner", "Roles", "RoleBindings")
+            ],
             needs=["pipelines"],
             absence=True,
         )

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 
+from mlrack.charts.revision import revision_secret
 from mlrack.doctor.expectations import DEPLOYMENT_BREAKS, EXPECTED_OBJECTS, FINALIZERS
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.layout import find_deployment_by_name, platform_namespaces
 from mlrack.doctor.snapshot import ClusterSnapshot, qualified_name
 from mlrack.doctor.troubled_pods import controller_name_of, pods_with_matching_messages
-from mlrack.kube.names import COMPONENT
+from mlrack.kube.api.transport import ApiError
+from mlrack.kube.names import COMPONENT, DATA
 from mlrack.kube.objects import Obj, Ref, dig, labels, name_of, namespace_of
+from mlrack.kube.parallel import parallel_map
 from mlrack.kube.pods import why_pod_is_not_ready
 
 #: Seconds that a deletion may take while its controller runs.
 _DELETING = 120
+#: Other rules report these kinds, a deploy would not bring their data back, or they end and go.
+_NOT_LOOKED_FOR = DATA | {"Deployment", "Job", "Pod"}
 
 
 def _expected_deployments(cluster: ClusterSnapshot) -> Iterator[tuple[str, str, Obj | None]]:
@@ -154,8 +159,10 @@ def find_missing_objects(cluster: ClusterSnapshot) -> Iterator[Finding]:
         for component, expected in EXPECTED_OBJECTS
         for each in expected(cluster.settings)
     )
+    reported = set()
     for component, (kind, namespace, name) in implied:
         if cluster.enabled(component) and not cluster.find(kind, name, namespace):
+            reported.add((kind, namespace, name))
             # An object that was never applied is missing because a deploy stopped while it waited
             # for the GPUs.
             ahead = [] if (kind, namespace, name) in applied else ["GPU wait"]
@@ -168,3 +175,45 @@ def find_missing_objects(cluster: ClusterSnapshot) -> Iterator[Finding]:
                 needs=[component, *ahead],
                 absence=True,
             )
+    for ref, component in _deleted_objects(cluster).items():
+        if ref[1:] not in reported:
+            yield Finding(
+                str(ref),
+                f"It is part of {cluster.components[component].title}, and is missing.",
+                ["mlrack's record of what it has installed lists it"],
+                "A deploy restores it. `mlrack plan` lists all that is missing.",
+                cluster.deploy_command(),
+                needs=[component, f"{ref.kind}s in {ref.namespace}"],
+                absence=True,
+            )
+
+
+def _deleted_objects(cluster: ClusterSnapshot) -> dict[Ref, str]:
+    """Return the recorded objects that the cluster lacks, each with its component's name.
+
+    A site's Helm charts are left out, since the record lists their hooks, which no deploy restores.
+    """
+    recorded = {
+        ref: name
+        for name, entry in cluster.record.components.items()
+        if cluster.enabled(name) and revision_secret(name) not in entry.objects
+        for ref in entry.objects
+        if ref.kind not in _NOT_LOOKED_FOR
+    }
+
+    def list_refs(group_and_kind: tuple[str, str]) -> set[Ref] | None:
+        group, kind = group_and_kind
+        try:
+            return set(map(Ref.of, cluster.client.list(f"{group}/", kind, metadata_only=True)))
+        except ApiError as error:
+            if not error.is_webhook_down:  # A broken webhook has its own rule.
+                cluster.note_skipped_check(error.cause)
+            return None
+
+    kinds = list({ref[:2] for ref in recorded})
+    live = dict(zip(kinds, parallel_map(list_refs, kinds), strict=True))
+    return {
+        ref: name
+        for ref, name in recorded.items()
+        if (existing := live[ref[:2]]) is not None and ref not in existing
+    }

@@ -111,7 +111,7 @@ def job_not_queued(cluster: ClusterSnapshot) -> Iterator[Finding]:
         runtime = [training_runtime_of(cluster, job.obj)[0]] if job.kind == "TrainJob" else []
         yield Finding(
             job.subject,
-            "It was only just created. Suspended is normal until Kueue admits it."
+            "It was only just created, and Kueue has not queued it yet."
             if job.is_new
             else "Kueue has made no Workload for it, so it "
             + ("stays suspended." if is_suspended(job.obj) else "bypasses the quota."),
@@ -184,7 +184,7 @@ def waiting_for_quota(cluster: ClusterSnapshot) -> Iterator[Finding]:
                 and dig(other, "status", "admission", "clusterQueue") == name_of(queue)
                 and not is_finished(other)
             ]
-            cause = "It waits its turn in the queue. Suspended is normal until Kueue admits it."
+            cause = "It waits in the queue. Suspended is normal until Kueue admits it."
             yield waiting.finding(cause, "Wait.", *holders[:5], fallback=True, normal=True)
 
 
@@ -235,7 +235,9 @@ def admitted_but_suspended(cluster: ClusterSnapshot) -> Iterator[Finding]:
                     job.subject,
                     "Kueue has admitted it, but cannot start it.",
                     [f"{qualified_name(workload)} was admitted at {since}", *warnings[:1]],
-                    "If it was queued before an upgrade of Kueue or Trainer, submit it again.",
+                    "Submit it again. From a TrainJob, first remove any empty field, such as "
+                    '`limits: {}` or `value: ""`. An upgrade of Kueue or Trainer while it was '
+                    "queued can cause this too.",
                     cluster.deployment_logs_command("kueue-system", "kueue-controller-manager"),
                     needs=["kueue", *(["starting TrainJobs"] if job.kind == "TrainJob" else [])],
                 )

@@ -315,6 +315,15 @@ def queue_deleted(stage):
     stage.remove(stage.get("LocalQueue", "gpu-queue", "ml-jobs"))
 
 
+@fault("object-missing", "ServiceAccount/kueue-system/kueue-controller-manager")
+def recorded_objects_deleted(stage):
+    for kind, name in (
+        ("ServiceAccount", "kueue-controller-manager"),
+        ("RoleBinding", "kueue-leader-election-rolebinding"),
+    ):
+        stage.remove(stage.get(kind, name, "kueue-system"))
+
+
 @fault("object-missing", "ResourceFlavor")
 def flavor_deleted_so_the_queue_is_inactive(stage):
     stage.remove(*stage.all("ResourceFlavor"))
