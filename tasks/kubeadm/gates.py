@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
+from mlrack.kube.nodes import taints
 from mlrack.kube.objects import Obj, annotations, condition, dig, is_condition_true, name_of
 from mlrack.kube.pod_faults import crash_fault, image_pull_fault
 from mlrack.kube.wait import LONG_PATIENCE, Fault, Gate, PendingReason
@@ -12,6 +13,7 @@ from mlrack.kube.wait import LONG_PATIENCE, Fault, Gate, PendingReason
 STATIC_PODS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 #: Annotation on a static pod. A new value makes the kubelet start the pod again.
 WRITTEN = "mlrack/written"
+_NOT_READY = ("node.kubernetes.io/not-ready", "NoSchedule")
 
 
 class NodesReadyGate(Gate):
@@ -41,8 +43,12 @@ class NodesReadyGate(Gate):
             return PendingReason(
                 reason, faults=[Fault(reason, reason, remedy, patience=LONG_PATIENCE)]
             )
-        if is_condition_true(node, "Ready") or not self._network:
+        if not self._network:
             return None
+        if node and is_condition_true(node, "Ready"):
+            # The controller manager takes this taint off, which can take it a while.
+            is_closed = _NOT_READY in ((taint["key"], taint["effect"]) for taint in taints(node))
+            return PendingReason(f"{name} takes no pods yet") if is_closed else None
         pods = client.list("v1", "Pod", "kube-system", fields=f"spec.nodeName={name}")
         return PendingReason(
             f"{name} is not Ready: {ready.get('message')}", faults=_pod_faults(client, pods)

@@ -85,16 +85,24 @@ def _steps_as_planned_changes(steps: Iterable[Step]) -> Iterator[PlannedWork]:
 def _plan_dns_pod_spread(run: ClusterRun) -> Iterator[PlannedWork]:
     """Yield the deletion of one DNS pod, if all are on one node of a redundant cluster.
 
-    They start on the first node that is Ready, whose loss would stop DNS for five minutes. Only a
-    run that has changed something looks at this, so a site that wants it that way stays converged.
+    They start on the first node that is Ready, whose loss would stop DNS for five minutes. A site
+    that wants it that way stays converged: one is moved only by a run that has changed something,
+    or if a node has joined since they started, as it has after a run that was killed.
     """
-    if run.cluster_lock.held and run.control_planes[1:]:
-        listed = run.site.live.list("v1", "Pod", "kube-system", labels="k8s-app=kube-dns")
-        pods = [pod for pod in listed if pod["spec"].get("nodeName") and not is_deleted(pod)]
-        if pods[1:] and len({pod["spec"]["nodeName"] for pod in pods}) == 1:
-            pod = min(pods, key=lambda pod: is_condition_true(pod, "Ready"))
-            change = Change("restart", str(Ref.of(pod)), note="on another node")
-            yield PlannedWork([change], call_as_commands(run.site.cluster.delete, pod))
+    if not run.control_planes[1:]:
+        return
+    listed = run.site.live.list("v1", "Pod", "kube-system", labels="k8s-app=kube-dns")
+    pods = [pod for pod in listed if pod["spec"].get("nodeName") and not is_deleted(pod)]
+    if not pods[1:] or len({pod["spec"]["nodeName"] for pod in pods}) > 1:
+        return
+    if run.cluster_lock.held or _last_creation(pods) < _last_creation(run.site.nodes):
+        pod = min(pods, key=lambda pod: is_condition_true(pod, "Ready"))
+        change = Change("restart", str(Ref.of(pod)), note="on another node")
+        yield PlannedWork([change], call_as_commands(run.site.cluster.delete, pod))
+
+
+def _last_creation(objects: Iterable[Obj]) -> str:
+    return max(str(obj["metadata"]["creationTimestamp"]) for obj in objects)
 
 
 def _dns_gates(run: ClusterRun) -> list[Gate]:
