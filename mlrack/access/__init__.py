@@ -57,7 +57,8 @@ def connect(settings: Settings, control_plane_hosts: Sequence[Host]) -> Client:
     raise MlrackError(
         "The cluster cannot be reached through any control-plane host:\n"
         + "\n".join(f"  {r}" for r in reasons),
-        "Fix one of these, or set `kubeconfig` to a file that works from this machine.",
+        "Fix one of these, or set `kubeconfig` to a file that works from this machine. If "
+        "cluster.py made the cluster and etcd's data is lost, run `mlrack cluster recover`.",
     )
 
 

@@ -83,6 +83,7 @@ def recover(
         backup.verify(lambda _: None)
         shown = ControlPlaneRecovery(run, backup, delete_jobs=delete_jobs)
         taken = f"{backup.manifest.created:%Y-%m-%d %H:%M} UTC"
+        click.echo(f"Using the backup {backup.path}.", err=True)
         question = f"Put the cluster back to {taken}? Jobs that began since then are ended."
         raise_errors_or_confirm(shown.problems(), question, yes)
         begin_executing(run, report)

@@ -41,7 +41,7 @@ class ClusterConnection:
         except MlrackError as error:
             if need_cluster:
                 raise
-            logger.warning("%s", f"{error.cause} Going on as for an empty cluster.")
+            logger.warning("%s", f"{error.cause} Going on without the cluster.")
             self.site = site_logging_to_pyinfra(settings, None)
         self.site.machines = survey.machines
         self._skip_drained_and_retired_hosts(returning_node)

@@ -25,7 +25,7 @@ from .cluster_run import ClusterRun
 from .config import KubeadmConfig
 from .gates import STATIC_PODS, ControlPlaneReadyGate
 from .phases import PlannedWork, call_as_commands
-from .restoring import plan_recovery_end, restore_etcd
+from .restoring import plan_recovery_end, recovering_host, restore_etcd
 
 # A control plane pulls its images between the start of a join and its last use of the token.
 _TOKEN_SECONDS = 3600
@@ -60,9 +60,9 @@ _UPLOAD = """
 
 def plan_init(run: ClusterRun) -> Iterator[PlannedWork]:
     if founder := run.kubeadm_init_host:
-        change = Change(
-            "create", f"the cluster on {founder.name}", note=f"Kubernetes {run.version}"
-        )
+        origin = ", from the backup's snapshot of etcd" if recovering_host(run) else ""
+        note = f"Kubernetes {run.version}{origin}"
+        change = Change("create", f"the cluster on {founder.name}", note=note)
         yield PlannedWork([change], call_as_commands(_init_cluster, run, founder))
     yield from plan_recovery_end(run)
 

@@ -77,7 +77,8 @@ def recovering_host(run: ClusterRun) -> ClusterHost | None:
 
 def plan_recovery_end(run: ClusterRun) -> Iterator[PlannedWork]:
     if node := recovering_host(run):
-        change = Change("change", "the restored nodes", note="forget the lost control planes")
+        note = "delete the other control planes' Nodes, which the backup still has"
+        change = Change("change", "the list of nodes", note=note)
         yield PlannedWork([change], call_as_commands(_end_recovery, run, node))
 
 

@@ -21,6 +21,7 @@ from mlrack.site import Site
 from . import checks, control_plane, joining, network, programs, registry, services, system, upgrade
 from .cluster_run import ClusterRun
 from .phases import current_run, register_cluster_phase, register_host_phase
+from .restoring import recovering_host
 
 
 def preflight() -> None:
@@ -34,7 +35,8 @@ def preflight() -> None:
     with shared_run_under_mutex():
         run = current_run()
         if not run.notes:
-            run.notes.append(lambda: _run_summary_lines(run))
+            is_recovery = recovering_host(run) is not None
+            run.notes.append(lambda: _run_summary_lines(run, is_recovery))
             run.check_again = lambda: _repeat_preflight(run)
             enforce_preflight(run, [*checks.preflight_problems(run), *registry.host_problems(run)])
 
@@ -136,7 +138,7 @@ def _repeat_preflight(run: ClusterRun) -> None:
         raise MlrackError(f"The hosts have changed since preflight.\n\n{rows}", "Run again.")
 
 
-def _run_summary_lines(run: ClusterRun) -> list[str]:
+def _run_summary_lines(run: ClusterRun, is_recovery: bool) -> list[str]:
     if not run.site.has_cluster:
         return []
     count = len(run.site.nodes)
@@ -144,6 +146,8 @@ def _run_summary_lines(run: ClusterRun) -> list[str]:
     lines = [f"Kubernetes {run.version} is at https://{run.endpoint}, with {nodes}."]
     if not run.stack.selected_components:
         lines.append("mlrack has installed no pod network. The nodes are Ready once they have one.")
-    if set(run.site.record.components) <= set(run.listed):
+    if is_recovery:
+        lines.append("The cluster is back as the backup had it. Now run `mlrack deploy`.")
+    elif set(run.site.record.components) <= set(run.listed):
         lines.append("To install the platform on it, run `mlrack deploy`.")
     return lines

@@ -75,6 +75,7 @@ def test_a_backup_brings_back_a_cluster_that_has_lost_every_control_plane(site):
     ]
 
     assert not SECRET.search("".join(outputs))
+    assert "Now run `mlrack deploy`" in outputs[-1]
     assert etcd_members(site, "h1") == ["h1", "h2"] and list(nodes(site)) == ["h1", "h2", "h4"]
     assert [each["metadata"]["name"] for each in site.get("secrets")["items"]] == ["before"]
     site.lab.sh("h2", "test -s /var/lib/etcd-before-recovery-*/snap/db")
