@@ -26,6 +26,7 @@ from mlrack.stack.pull_secret import logins_by_registry
 
 from . import hosted
 from .crane import Logins, Registry, is_refusal, parse_manifest
+from .room import require_room_for_push
 from .store import ImageStore, runs_on_any
 
 _LOGIN_REMEDY = (
@@ -121,6 +122,7 @@ def open_for_push(run: Run, bundle: Path) -> Iterator[Registry]:
     if address := settings.image_registry or settings.registry_mirror:
         yield registry_at(crane(), address, administrator_logins(settings))
     elif settings.registry_host:
+        require_room_for_push(registry_host(run), settings, ImageStore(bundle))
         with hosted.writing(crane(), registry_host(run)) as registry:
             yield registry
     else:

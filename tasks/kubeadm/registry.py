@@ -11,6 +11,7 @@ from mlrack.operations.cluster import PythonCallCommand
 from mlrack.operations.scripts import edit_files
 from mlrack.preflight.images import images_of, images_of_changed_objects, missing_image_problems
 from mlrack.registry import access, hosted
+from mlrack.registry.room import require_room_for_push
 from mlrack.registry.store import ImageStore
 from mlrack.settings import Settings
 from mlrack.settings.registry import PUBLIC_REGISTRIES
@@ -91,6 +92,7 @@ def host_problems(run: ClusterRun) -> Iterator[Problem]:
         registry_address(run)
         if node and (store := _store_to_push(run, node)):
             access.require_node_architectures(run.site, store)
+            require_room_for_push(node.host, run.settings, store)
     except MlrackError as error:
         yield Problem("registry_host", error.cause, error.remedy)
     else:

@@ -238,8 +238,9 @@ def test_a_mirror_has_tls_unless_it_says_otherwise_and_a_site_without_one_gets_n
 
 @pytest.mark.parametrize(("bundled", "is_refused"), [("amd64", True), ("amd64 arm64", False)])
 def test_cluster_py_pushes_no_bundle_that_would_take_a_nodes_images_away(
-    tmp_path, bundled, is_refused
+    tmp_path, monkeypatch, bundled, is_refused
 ):
+    monkeypatch.setattr("mlrack.tasks.kubeadm.registry.require_room_for_push", lambda *_: None)
     store = ImageStore(tmp_path)
     store.add_image(MULTI, store.add_manifest(b'{"schemaVersion": 2}'), bundled.split())
     host, settings = SimpleNamespace(name="h1"), load_settings({"registry_host": "h1"})
