@@ -10,17 +10,7 @@ import pytest
 
 from tests.support.deploying import DEPLOY, ROOT, STANDINS, finish, start
 from tests.support.needs import require
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def wheel(folder):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
-    return next(folder.glob("mlrack-*.whl"))
+from tests.support.wheels import run, wheel
 
 
 def repository(folder):

@@ -1,4 +1,4 @@
-"""cluster.py on two bare hosts, from a bundle. The tests share them, and run in this order."""
+"""cluster.py on two bare hosts, from a bundle and a wheel. The tests share them, in this order."""
 
 import gzip
 import shutil
@@ -22,6 +22,7 @@ from tests.support.lab_checks import (
 from tests.support.lab_images import NEWER
 from tests.support.lab_site import CLUSTER, SERVER
 from tests.support.lab_upkeep import FOLDER, SHARED, add_volumes, assert_bare
+from tests.support.wheels import variables_to_run_from_a_wheel
 
 #: No package has these components' programs.
 WITHOUT_PROGRAMS = (
@@ -56,8 +57,9 @@ def go_offline_with_a_bundle(site):
 
 
 @pytest.fixture(scope="module")
-def site(bare_site):
+def site(bare_site, tmp_path_factory):
     """The site with its cluster, which two runs have made at the same time."""
+    bare_site.variables = variables_to_run_from_a_wheel(tmp_path_factory.mktemp("wheel"))
     go_offline_with_a_bundle(bare_site)
     runs = [bare_site.start(*CLUSTER, "-y") for _ in range(2)]
     bare_site.first_outputs = [bare_site.finish(run).stdout for run in runs]

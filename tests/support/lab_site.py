@@ -45,6 +45,8 @@ class LabSite:
         self.groups = {"control_plane": [], "workers": [], "gpu_nodes": []}
         #: Each host's own data, by its name.
         self.host_data = {}
+        #: More environment variables for the site's commands.
+        self.variables = {}
         self.settings = {
             "kubernetes_version": versions[0],
             "container_runtime": "containerd",
@@ -90,7 +92,7 @@ class LabSite:
         return subprocess.Popen(
             self.lab.on_bridge(*command),
             cwd=self.folder,
-            env=kept | own | {"NO_COLOR": "1", "COLUMNS": "140"},
+            env=kept | own | {"NO_COLOR": "1", "COLUMNS": "140"} | self.variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
