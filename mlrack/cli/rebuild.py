@@ -1,8 +1,9 @@
 """Define `mlrack rebuild`, which backs up, takes down, deploys and verifies the platform."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import click
 
@@ -23,6 +24,7 @@ from mlrack.run import Run
 from mlrack.stack import intake
 from mlrack.stack.closed_queues import closed_queue_predicate
 from mlrack.stack.guard import job_names
+from mlrack.stack.pull_check import reasons_nodes_cannot_pull
 from mlrack.stack.rebuild import (
     RemoveWorkloadsStep,
     has_deployment_or_stateful_set,
@@ -135,12 +137,14 @@ class _Rebuild:
                 self._spare_component(name, "a host cannot be reached")
             elif self._restarts_nodes:
                 self._spare_component(name, "the deploy has to restart something on a node first")
-        self._exclude_components_without_images()
+        self._exclude_components_without_images(partial(reasons_images_cannot_be_pulled, run))
         for component in run.all_components_stack.components:
             if component.name not in self.going and self._is_installed(component.name):
                 self._exclude_dependencies_of(component.name)
 
-    def _exclude_components_without_images(self) -> None:
+    def _exclude_components_without_images(
+        self, find_reasons: Callable[[dict[str, list[Obj]]], dict[str, str]]
+    ) -> None:
         going = self._run.all_components_stack.with_only_components(self.going)
         workloads = {
             part.component.name: [
@@ -148,7 +152,7 @@ class _Rebuild:
             ]
             for part in going.selected_components
         }
-        for name, reason in reasons_images_cannot_be_pulled(self._run, workloads).items():
+        for name, reason in find_reasons(workloads).items():
             self._spare_component(name, reason)
             self.left_undone.append(f"{name} was not reinstalled, since {reason}.")
 
@@ -206,6 +210,8 @@ class _Rebuild:
         run.expire_cached_state()
         self._exclude_components_that_must_stay()
         if not (work := self._jobs_blocking_take_down()) and self.going:
+            # This check makes pods, so it waits until the rebuild has been confirmed.
+            self._exclude_components_without_images(partial(reasons_nodes_cannot_pull, self._site))
             with ExitStack() as closing:
                 closing.enter_context(intake.refuse_jobs_during_rebuild(run.all_components_stack))
                 # Check again now that new jobs are refused: no job can start after this check.
