@@ -1,4 +1,4 @@
-"""How any component's objects are rewritten for a DNS domain and a kubelet's folder."""
+"""How objects are rewritten for a DNS domain, a kubelet's folder and a site without internet."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from mlrack.settings import load_settings
 from mlrack.site import Site
 from mlrack.stack.dns_domain import adapt_to_domain
 from mlrack.stack.kubelet_folder import adapt_to_kubelet_folder
+from mlrack.tasks.pipelines.adaptation import adapt_to_cluster
 
 SITE = Site(load_settings({"cluster_domain": "lab.internal", "kubelet_folder": "/k"}))
 
@@ -53,3 +54,17 @@ def test_only_the_paths_that_the_kubelet_shares_are_moved():
         return {"containers": [container], "volumes": [{"hostPath": {"path": p}} for p in paths]}
 
     assert adapted(adapt_to_kubelet_folder, spec("/var/lib/kubelet")) == spec("/k")
+
+
+@pytest.mark.parametrize("has_images", [True, False])
+def test_only_with_a_bundle_of_images_the_cache_deployer_downloads_nothing(tmp_path, has_images):
+    if has_images:
+        (tmp_path / "images").mkdir()
+    container = {"name": "main"}
+    deployer = object_stub("apps/v1", "Deployment", "cache-deployer-deployment", "kubeflow")
+    deployer["spec"] = {"template": {"spec": {"containers": [container]}}}
+
+    adapt_to_cluster(Site(load_settings({"mirror": tmp_path})), [deployer])
+
+    proxy = [{"name": "ALL_PROXY", "value": "http://127.0.0.1:9"}]
+    assert container.get("env") == (proxy if has_images else None)
