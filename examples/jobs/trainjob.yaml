@@ -1,4 +1,4 @@
-# Trainer v2: one GPU, through the queue. It is Suspended until Kueue admits it.
+# Trainer v2: one GPU, through the queue. It has no pod until Kueue admits it.
 # Like every example, it goes into your team's namespace. Without a team, give kubectl `-n ml-jobs`.
 #   kubectl logs -l jobset.sigs.k8s.io/jobset-name=fit-a-line
 apiVersion: trainer.kubeflow.org/v1alpha1

@@ -83,11 +83,11 @@ def pytorchjob(namespace, main=None, **spec):
     return made | {"spec": {"pytorchReplicaSpecs": {"Master": master}}}
 
 
-def trainjob(namespace, cpu=1, **patched):
+def trainjob(namespace, cpu=1, trainer=None, **patched):
     made = object_stub("trainer.kubeflow.org/v1alpha1", "TrainJob", "trial", namespace)
     made["metadata"]["labels"] = {QUEUE: "gpu-queue", TIME: "60"}
-    trainer = {"resourcesPerNode": {"requests": {"cpu": cpu}, "limits": {GPU: 1}}}
-    made["spec"] = {"runtimeRef": {"name": "torch-distributed"}, "trainer": trainer}
+    usual = {"resourcesPerNode": {"requests": {"cpu": cpu}, "limits": {GPU: 1}}}
+    made["spec"] = {"runtimeRef": {"name": "torch-distributed"}, "trainer": usual | (trainer or {})}
     if patched:
         jobs = [{"name": "node", "template": {"spec": {"template": {"spec": patched}}}}]
         runtime = {"template": {"spec": {"replicatedJobs": jobs}}}
@@ -191,6 +191,9 @@ TEAM_ROWS = [
     Row("submit a Job", lambda n: create(job(n)), EDITORS),
     Row("submit a PyTorchJob on NVIDIA's runtime", lambda n: create(pytorchjob(n, runtimeClassName="nvidia")), EDITORS),
     Row("submit a TrainJob", lambda n: create(trainjob(n)), EDITORS),
+    Row("give it a variable without a value", lambda n: create(trainjob(n, trainer={"env": [{"name": "A"}]})), EDITORS),
+    Row("give it a variable whose value is empty", lambda n: create(trainjob(n, trainer={"env": [{"name": "A", "value": ""}]})), EDITORS, KUEUE),
+    Row("give it empty limits", lambda n: create(trainjob(n, trainer={"resourcesPerNode": {"limits": {}}})), EDITORS, KUEUE),
     Row("mount a claim", lambda n: create(pod(n, volumes=volume(persistentVolumeClaim={"claimName": "a"}))), EDITORS),
     Row("make a Service", lambda n: create(service(n)), EDITORS),
     Row("delete a job", lambda n: delete("batch/v1", "Job", "queued", n, propagationPolicy="Background"), EDITORS),
