@@ -13,6 +13,7 @@ from mlrack.component import Component
 from mlrack.deploy import catalog
 from mlrack.deploy.session import open_run
 from mlrack.errors import MlrackError, Problem, ProblemsError
+from mlrack.operations.scripts import edit_files
 from mlrack.registry import access
 from mlrack.registry.crane import Registry
 from mlrack.registry.pulling import pull_images
@@ -24,6 +25,7 @@ from mlrack.sources.mirror import write_mirror
 from mlrack.sources.tools import ensure_program
 from mlrack.tasks.kubeadm.bundling import bundle_programs, may_use_cluster_py, write_package_list
 from mlrack.tasks.kubeadm.downloads import ARCHITECTURES
+from mlrack.tasks.kubeadm.layout import PUSHED_BUNDLE
 
 # These drivers are always bundled: they are small, and an offline site needs them as soon as it
 # adds shared storage.
@@ -132,6 +134,8 @@ def _push_images(run: Run, store: ImageStore) -> None:
     access.require_node_architectures(run.site, store)
     with access.open_for_push(run, store.folder.parent) as registry:
         count = push_images(run.site, store, registry)
+    if run.settings.registry_host:  # Or the next cluster.py would have a push to report.
+        edit_files(access.registry_host(run), {PUSHED_BUNDLE: store.digest})
     click.echo(f"Pushed {count} of {len(store.images)} images. All are in {registry.title}.")
 
 

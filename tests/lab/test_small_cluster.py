@@ -8,6 +8,7 @@ import pytest
 from mlrack.backup.layout import ETCD, open_newest_backup
 from mlrack.paths import cache_dir
 from mlrack.sources.tools import ensure_program
+from mlrack.tasks.kubeadm.layout import PUSHED_BUNDLE
 from tests.support.lab_checks import (
     CONVERGED,
     SECRET,
@@ -138,9 +139,11 @@ def test_only_a_push_over_ssh_can_write_to_the_registry(site):
         "curl -s -o /dev/null -w '%{http_code}' -X POST http://10.77.0.11:5100/v2/a/blobs/uploads/"
     )
     site.lab.sh("h1", "rm -r /var/lib/mlrack-registry/images/docker/*/*/repositories/docker.io")
+    pushed = site.lab.sh("h1", f"cat {PUSHED_BUNDLE}; rm {PUSHED_BUNDLE}")
 
     assert "Pushed 1 of" in site.mlrack("bundle", "inventory", "bundle", "--push").stdout
 
+    assert site.lab.sh("h1", f"cat {PUSHED_BUNDLE}") == pushed
     assert site.lab.sh("h2", ask) == "405"
     assert site.lab.sh("h1", "pgrep -c docker-registry") == "1"
 

@@ -204,7 +204,7 @@ def find_webhook_ca_mismatches(cluster: ClusterSnapshot) -> Iterator[Finding]:
 @rule("webhook-unreachable", rank=420)
 def find_unreachable_webhooks(cluster: ClusterSnapshot) -> Iterator[Finding]:
     for component, message in _failed_webhook_probes(cluster):
-        if re.search("deadline exceeded|Timeout exceeded|i/o timeout", message):
+        if re.search("deadline exceeded|Timeout exceeded|i/o timeout|timed out", message):
             cause = "The API server's calls to the webhook time out."
             remedy = "Look for a NetworkPolicy, firewall or proxy between control plane and pods."
         elif not _is_certificate_error(message):
