@@ -79,8 +79,9 @@ def removed_team_queue_stop_edits(site: Site) -> Iterator[ObjectEdit]:
     names = {f"team-{name}" for name in removed_teams(site)}
     for queue in site.live.list(f"{KUEUE_GROUP}/v1beta2", "ClusterQueue"):
         if name_of(queue) in names and is_managed_by_mlrack(queue):
-            spared = not site.settings.disrupt_jobs and jobs_using_kueue_object(site, Ref.of(queue))
+            jobs = jobs_using_kueue_object(site, Ref.of(queue))
+            spared = jobs and not site.settings.disrupt_jobs
             policy = "Hold" if spared else "HoldAndDrain"
             if dig(queue, "spec", "stopPolicy") not in (policy, "HoldAndDrain"):
-                note = "it admits no more jobs" if spared else "its jobs are suspended"
+                note = "its jobs are suspended" if jobs and not spared else "it admits no more jobs"
                 yield merge_patch_edit(site, queue, {"spec": {"stopPolicy": policy}}, note)

@@ -116,6 +116,7 @@ def test_its_variants_give_the_same_members(load, content):
         (CLEAN + "lab-2,'d@example.com',\n", "not one email address"),
         (CLEAN + "lab-2,D <d@example.com> E <e@example.com>,\n", "not one email address"),
         (CLEAN + "TBD,d@example.com,\n", "row 5: Its team, 'TBD', stands for a missing value"),
+        (CLEAN + "10.0,d@example.com,\n", "'10.0', looks like a number that a spreadsheet has"),
         ("team,user\nlab,#N/A\n", "row 2: '#N/A': it is a missing or garbled value"),
         ("team,user\nlab,1.23E+08\n", "row 2: '1.23E+08': it is a missing or garbled value"),
         ("team,user\nlab,1 001 234\n", "row 2: '1 001 234': it is a missing or garbled value"),

@@ -24,11 +24,12 @@ _MOST_MARKS_IN_NAME = 3
 # A mark inside brackets belongs to the name, as in "Gruppe 1 (Di, 10 Uhr)".
 _BETWEEN_GROUPS = r"[,;|、](?![^(]{0,60}\))"
 _BETWEEN_SECTIONS = rf",? and |{_BETWEEN_GROUPS}"
-#: What a spreadsheet or a person writes for a missing team, and a number that one has reformatted.
+#: What a spreadsheet or a person writes for a missing team.
 _PLACEHOLDER = re.compile(
-    r"#(?!\d).*|err:\d+|n/a|nan|none|null|tb[ad]|total|\d+[.,]0+|[\d.,]+e\+\d+"
+    r"#(?!\d).*|err:\d+|n/a|nan|none|null|tb[ad]|total"
     r"|[!-/:-@\[-`{-~\s\u2010-\u2015]*"
 )
+_REFORMATTED_NUMBER = re.compile(r"\d+[.,]0+|[\d.,]+e\+\d+")
 #: A formula, a quote that was left over, or the question marks that stand for lost letters.
 _DAMAGED = re.compile(r"""^['=].*|[^"]*"[^"]*|.*\?.+|.*[\W\d]\?""")
 
@@ -132,6 +133,9 @@ class GroupReader:
         remedy = f"{CORRECT} If the group is meant, name its team in the roster's `team_names`."
         if _PLACEHOLDER.fullmatch(group.lower()):
             raise MlrackError(f"Its team, {group[:80]!r}, stands for a missing value.", remedy)
+        if _REFORMATTED_NUMBER.fullmatch(group.lower()):
+            cause = f"Its team, {group[:80]!r}, looks like a number that a spreadsheet has changed."
+            raise MlrackError(cause, remedy)
         is_misplaced = "@" in group and not self._table.has_team_for_each_member
         if is_misplaced or _DAMAGED.fullmatch(group):
             raise MlrackError(f"Its team, {group[:80]!r}, looks damaged or misplaced.", remedy)
