@@ -12,13 +12,11 @@ from mlrack.errors import Problem, warning_problem
 from mlrack.facts import HostFacts
 from mlrack.kube.changes import Change
 from mlrack.operations import services
-from mlrack.operations.host_change import HostChange, apply_host_plan, one_host_at_a_time
+from mlrack.operations.host_change import HostChange, apply_host_plan
 from mlrack.operations.scripts import edit_files, file_changes, file_edits
-from mlrack.site import Machine, Site, SiteNode
-from mlrack.stack.guard import change_held_for_jobs, job_names
-from mlrack.tasks.gpu_operator import cordon
-from mlrack.tasks.gpu_operator.work import gpu_pods_blocking_update
+from mlrack.site import Machine, Site
 
+from .restarts import plan_restart_when_idle
 from .roles import is_component_selected
 
 _FILE = "mlrack-memlock.conf"
@@ -45,21 +43,14 @@ def plan_locked_memory(site: Site, machine: Machine, facts: HostFacts) -> HostCh
     path, present = f"/etc/systemd/system/{service}.service.d/{_FILE}", _drop_ins(facts)
     if not (edits := file_edits(present, {path: _DROP_IN})):
         return None
-    node = SiteNode(machine.node, site.node(machine.node) or {}, machine, machine.settings)
-    what = "the new limit of locked memory"
 
-    def apply(host: Host) -> None:
+    def restart(host: Host) -> None:
         # A reload of systemd can take the GPUs away from running containers.
-        with one_host_at_a_time(host), cordon.cordoned_temporarily(site, node.name):
-            if jobs := gpu_pods_blocking_update(site, node):
-                site.warn(f"{node.name}: {what} waits for {job_names(jobs)}.")
-                return
-            services.edit_files_and_restart(host, service, edits, ["systemctl", "daemon-reload"])
+        services.edit_files_and_restart(host, service, edits, ["systemctl", "daemon-reload"])
         services.clear_post_restart_marker(host, service)
 
-    if jobs := gpu_pods_blocking_update(site, node):
-        return HostChange([change_held_for_jobs(path, what, jobs)], apply)
-    return HostChange([*file_changes(present, edits), Change("restart", service)], apply)
+    changes = [*file_changes(present, edits), Change("restart", service)]
+    return plan_restart_when_idle(site, machine, changes, "the new limit of locked memory", restart)
 
 
 def plan_drop_in_removal(facts: HostFacts) -> HostChange | None:

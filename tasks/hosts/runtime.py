@@ -19,13 +19,11 @@ from mlrack.operations.containerd import (
     plan_incompatible_drop_in_removal,
     remove_incompatible_drop_ins,
 )
-from mlrack.operations.host_change import HostChange, apply_host_plan, one_host_at_a_time
-from mlrack.site import Machine, Site, SiteNode
-from mlrack.stack.guard import change_held_for_jobs, job_names
-from mlrack.tasks.gpu_operator import cordon
+from mlrack.operations.host_change import HostChange, apply_host_plan
+from mlrack.site import Machine, Site
 from mlrack.tasks.gpu_operator.operands import TOOLKIT, VALIDATOR
-from mlrack.tasks.gpu_operator.work import gpu_pods_blocking_update
 
+from .restarts import plan_restart_when_idle
 from .roles import needs_gpu_runtime_config
 
 _VALIDATOR, _TOOLKIT = f"app={VALIDATOR}", f"app={TOOLKIT}"
@@ -83,23 +81,15 @@ def _plan_nvidia_runtime_repair(
     ) is None:
         return None
 
-    node = SiteNode(machine.node, site.node(machine.node) or {}, machine, machine.settings)
-    note = f"{facts.runtime} has lost its nvidia runtime"
-
-    def apply(host: Host) -> None:
+    def restart(host: Host) -> None:
         # The toolkit restarts the runtime, and on k3s and RKE2 the node's whole agent.
-        with one_host_at_a_time(host), cordon.cordoned_temporarily(site, node.name):
-            if jobs := gpu_pods_blocking_update(site, node):
-                site.warn(f"{node.name}: {note}, and the repair waits for {job_names(jobs)}.")
-            elif _lacks_nvidia_runtime(read_facts(host)):
-                site.cluster.delete(pod)
-                site.waiter.wait([_NvidiaRuntimeRestoredGate(host)])
+        if _lacks_nvidia_runtime(read_facts(host)):
+            site.cluster.delete(pod)
+            site.waiter.wait([_NvidiaRuntimeRestoredGate(host)])
 
-    if jobs := gpu_pods_blocking_update(site, node):
-        return HostChange(
-            [change_held_for_jobs(str(Ref.of(pod)), f"{note}, and the repair", jobs)], apply
-        )
-    return HostChange([Change("restart", str(Ref.of(pod)), note=note)], apply)
+    note = f"{facts.runtime} has lost its nvidia runtime"
+    changes = [Change("restart", str(Ref.of(pod)), note=note)]
+    return plan_restart_when_idle(site, machine, changes, f"{note}, and the repair", restart)
 
 
 def _lacks_nvidia_runtime(facts: HostFacts) -> bool:
