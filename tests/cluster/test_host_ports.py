@@ -1,7 +1,5 @@
 """A component never takes a host port that a pod or a program of the host uses."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from mlrack.facts import HostFacts, Port
@@ -11,17 +9,10 @@ from mlrack.stack.order import all_steps
 from tests.support.lab import is_running
 from tests.support.staged_cluster import (
     WORKERS,
-    StagedCluster,
     assert_rows,
     own,
     workload,
 )
-
-
-@pytest.fixture
-def cluster(module_sandbox, upstream):
-    with ExitStack() as undo:
-        yield StagedCluster(module_sandbox, undo)
 
 
 def exporter_port(cluster, **options):

@@ -1,7 +1,5 @@
 """Clusters that differ a little from the sandbox. The tests share one, and undo their changes."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from mlrack.deploy import catalog
@@ -17,7 +15,6 @@ from tests.support.deploying import STANDINS, mlrack
 from tests.support.staged_cluster import (
     EVERYWHERE,
     WORKERS,
-    StagedCluster,
     assert_rows,
     own,
     workload,
@@ -25,12 +22,6 @@ from tests.support.staged_cluster import (
 from tests.support.users import team
 
 NFS = {"shared_storage": {"kind": "nfs", "server": "nas.example.com", "path": "/srv/ml"}}
-
-
-@pytest.fixture
-def cluster(module_sandbox, upstream):
-    with ExitStack() as undo:
-        yield StagedCluster(module_sandbox, undo)
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -1,7 +1,5 @@
 """Drains and rollouts meet the pods of other operators, and nodes that are off."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from mlrack.kube.objects import is_condition_true, object_stub
@@ -12,15 +10,8 @@ from tests.support.deploying import STANDINS, mlrack
 from tests.support.lab import is_running, running_pod
 from tests.support.staged_cluster import (
     EVERYWHERE,
-    StagedCluster,
     workload,
 )
-
-
-@pytest.fixture
-def cluster(module_sandbox, upstream):
-    with ExitStack() as undo:
-        yield StagedCluster(module_sandbox, undo)
 
 
 def controlled_by(owner, uid="0", **metadata):
