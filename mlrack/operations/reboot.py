@@ -12,6 +12,7 @@ from mlrack.errors import MlrackError
 from mlrack.facts import HostFacts
 from mlrack.facts.shell import run_as_root
 from mlrack.pyinfra_internals import drop_connection
+from mlrack.site import Machine
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
@@ -20,6 +21,26 @@ def is_this_machine(facts: HostFacts) -> bool:
     with suppress(OSError):
         return Path(_BOOT_ID).read_text().strip() == facts.boot_id
     return False
+
+
+def manual_reboot_advice(machine: Machine, facts: HostFacts) -> str:
+    """Return how to unload nouveau if a deploy will not reboot the host, or "" if it will."""
+    if not machine.settings.prepare_hosts:
+        names = facts.blocking_module_names
+        return f"Blacklist {names}, rebuild the initramfs, reboot it, and deploy again."
+    if is_this_machine(facts):
+        return "mlrack runs on it, so reboot it yourself after the deploy, and deploy again."
+    if not machine.node or not facts.boot_id:
+        return (
+            "After the deploy, drain and reboot it yourself, and deploy again. Even with "
+            "`allow_reboot` mlrack would not, since it cannot find its node or read its boot ID."
+        )
+    if not machine.settings.allow_reboot:
+        return (
+            "After the deploy, run `mlrack node reboot NODE...`, and deploy again. Or deploy with "
+            "`--data allow_reboot=true`."
+        )
+    return ""
 
 
 def reboot(host: Host, boot_id: str, timeout: float) -> None:

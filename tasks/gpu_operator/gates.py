@@ -91,7 +91,8 @@ class GpusReadyGate(Gate):
                 reason, faults=[Fault("adjusted", reason, retry=self._roll_out_once)]
             )
         excused = reasons_not_to_wait(nodes, policy["spec"])
-        if len(excused) == len(nodes) and not any(gpu_resources(n.obj, "capacity") for n in nodes):
+        has_gpus = any(gpu_resources(node.obj, "capacity") or node.awaits_reboot for node in nodes)
+        if len(excused) == len(nodes) and not has_gpus:
             reasons = "; ".join(f"{name}: {excuse}" for name, excuse in list(excused.items())[:3])
             return PendingReason(
                 f"no node can offer a GPU: {reasons}", all(node.is_up for node in nodes)

@@ -23,7 +23,14 @@ from .keys import (
     NOTE_FORMAT,
     ROLLOUT_CORDON,
 )
-from .nodes import GpuNode, all_nodes, names_of, reasons_not_to_wait, why_node_is_skipped
+from .nodes import (
+    AWAITS_REBOOT,
+    GpuNode,
+    all_nodes,
+    names_of,
+    reasons_not_to_wait,
+    why_node_is_skipped,
+)
 from .operands import DRIVER, TOOLKIT, operand_name
 from .setup import OPT_OUT, GpuSetup
 from .sharing import inventory_groups_with_sharing, sharing_labels
@@ -62,10 +69,11 @@ class NfdLabelledNodesGate(Gate):
     def check(self, client: Client) -> PendingReason | None:
         setup, wanted = GpuSetup(self._site), _wanted_labels_by_node(self._site)
         excused = reasons_not_to_wait(setup.nodes, setup.spec)
+        # A node is labelled whichever driver has its GPUs, and must have its opt-out by its reboot.
         unseen = (
             node
             for node in setup.nodes
-            if node.name not in excused and not is_labelled_by_nfd(node)
+            if excused.get(node.name) in (None, AWAITS_REBOOT) and not is_labelled_by_nfd(node)
         )
         if late := [node for node in unseen if wanted[node.name].keys() & OPT_OUT.values()]:
             return PendingReason(f"it has not labelled {names_of(late)} yet")

@@ -8,6 +8,7 @@ from mlrack.errors import short_list
 from mlrack.facts import HostFacts
 from mlrack.kube.nodes import RETURNING, blocking_taints, drain_state, taints, tolerates
 from mlrack.kube.objects import Obj, condition, dig, is_condition_true, labels
+from mlrack.operations.reboot import manual_reboot_advice
 from mlrack.settings.queues import GPU
 from mlrack.site import Site, SiteNode
 from mlrack.tasks.common.gpus import gpu_resources, has_gpu
@@ -16,6 +17,8 @@ from mlrack.tasks.common.marks import read_json_annotation
 from .keys import DEPLOY_DRIVER, NOTE
 
 NAMESPACE = "gpu-operator"
+#: Why a node's GPUs are not awaited while nouveau holds them.
+AWAITS_REBOOT = "it needs a reboot to unload nouveau"
 _RESTART_TIME = timedelta(minutes=2)
 
 
@@ -40,6 +43,14 @@ class GpuNode(SiteNode):
         if ready.get("reason") == "KubeletNotReady" and (since := ready.get("lastTransitionTime")):
             return abs(datetime.now(UTC) - datetime.fromisoformat(since)) < _RESTART_TIME
         return is_condition_true(self.obj, "Ready")
+
+    @property
+    def awaits_reboot(self) -> bool:
+        """Return whether nouveau holds the node's GPUs until someone else reboots the host."""
+        machine, facts = self.machine, self.facts
+        if not (machine and facts and facts.nouveau_loaded) or gpu_resources(self.obj):
+            return False
+        return bool(manual_reboot_advice(machine, facts))
 
     @property
     def container_runtime(self) -> tuple[str, str]:
@@ -123,7 +134,7 @@ def why_operator_pods_cannot_start(node: GpuNode, policy_spec: Obj) -> str:
             f"the operator's pods do not tolerate its taint {key} "
             "(see `daemonsets.tolerations` in gpu_operator_values)"
         )
-    return ""
+    return AWAITS_REBOOT if node.awaits_reboot else ""
 
 
 def has_operands_disabled(node_labels: Mapping[str, str]) -> bool:

@@ -21,12 +21,14 @@ from mlrack.operations.drain import (
     uncordon,
 )
 from mlrack.operations.host_change import HostChange, apply_host_plan, one_host_at_a_time
-from mlrack.operations.reboot import is_this_machine
+from mlrack.operations.reboot import manual_reboot_advice
 from mlrack.operations.reboot import reboot as reboot_host
 from mlrack.site import Machine, Site
+from mlrack.stack.upgrade import UpgradeHeldForNonJobReason
+from mlrack.suggestions import complete_commands
 
 from . import etcd
-from .roles import is_gpu_node, needs_gpu_os_preparation
+from .roles import is_gpu_node
 
 
 @deploy("Reboot")
@@ -35,7 +37,7 @@ def reboot() -> None:
     if machine := current_machine():
         # A node that a killed run left cordoned must return before the next node is drained.
         uncordon_if_mlrack_cordoned(machine)
-    machine = current_machine(needs_gpu_os_preparation)
+    machine = current_machine(is_gpu_node)
     if machine and machine.facts and machine.facts.nouveau_loaded:
         plan = partial(plan_reboot_to_unload_nouveau, current_site(), machine)
         apply_host_plan(name="Unload nouveau", plan=plan, _serial=True)
@@ -47,25 +49,10 @@ def uncordon_if_mlrack_cordoned(machine: Machine) -> None:
         apply_host_plan(name="Uncordon", plan=plan, _serial=True)
 
 
-def _manual_reboot_advice(machine: Machine, facts: HostFacts) -> str:
-    """Return the remedy to show if mlrack will not reboot the host, or "" if it will."""
-    if not machine.settings.prepare_hosts:
-        return f"Blacklist {facts.blocking_module_names}, rebuild the initramfs and reboot."
-    if is_this_machine(facts):
-        return "mlrack runs on this host, so reboot it yourself after this run."
-    if not machine.settings.allow_reboot:
-        return "Drain and reboot it after this run, or set `allow_reboot`."
-    if not machine.node or not facts.boot_id:
-        return (
-            "Drain and reboot it after this run: mlrack cannot find its node or read its boot ID."
-        )
-    return ""
-
-
 def check_pending_reboot(machine: Machine, facts: HostFacts) -> Iterator[Problem]:
     if not is_gpu_node(machine):
         return
-    if facts.nouveau_loaded and (remedy := _manual_reboot_advice(machine, facts)):
+    if facts.nouveau_loaded and (remedy := manual_reboot_advice(machine, facts)):
         loaded = f"{facts.blocking_module_names} is loaded"
         cause = f"A reboot is due: {loaded}, and keeps NVIDIA's driver off the GPUs."
         yield warning_problem(machine.name, cause, remedy)
@@ -81,12 +68,13 @@ def check_pending_reboot(machine: Machine, facts: HostFacts) -> Iterator[Problem
 def plan_reboot_to_unload_nouveau(
     site: Site, machine: Machine, facts: HostFacts
 ) -> HostChange | None:
-    if (
-        not facts.nouveau_loaded
-        or _manual_reboot_advice(machine, facts)
-        or not (node := machine.node)
-    ):
+    if not facts.nouveau_loaded:
         return None
+    if advice := manual_reboot_advice(machine, facts):
+        note = f"they wait for a reboot that unloads {facts.blocking_module_names}. {advice}"
+        held = UpgradeHeldForNonJobReason("held", "the GPUs", note=complete_commands(note))
+        return HostChange([held], lambda host: None)
+    node = machine.node or ""
 
     def apply(host: Host) -> None:
         with one_host_at_a_time(host):

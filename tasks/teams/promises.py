@@ -43,14 +43,22 @@ def check_gpu_quotas_fit_nodes(site: Site) -> Iterator[Problem]:
 def gpu_quota_overcommit_problems(site: Site, excluded_node: str = "") -> list[Problem]:
     """Return a problem for each flavor whose guaranteed GPUs exceed what its nodes offer now.
 
-    The node that `excluded_node` names counts as having no GPUs.
+    The node that `excluded_node` names counts as having no GPUs. A node that awaits a reboot counts
+    with those that it may offer afterwards.
     """
 
-    def offered(node: GpuNode) -> int:
-        return 0 if node.name == excluded_node else int(last_known_gpus(site, node.obj).get(GPU, 0))
+    def offered(node: GpuNode) -> float:
+        if node.name == excluded_node:
+            return 0
+        if node.awaits_reboot:
+            return max_allocatable_gpus(site, node)
+        return int(last_known_gpus(site, node.obj).get(GPU, 0))
+
+    def may_join(site: Site, flavor: str) -> list[GpuNode]:
+        return [node for node in nodes_that_may_join_flavor(site, flavor) if node.awaits_reboot]
 
     return (
-        list(_check_quotas_against_gpu_counts(site, offered, lambda *_: []))
+        list(_check_quotas_against_gpu_counts(site, offered, may_join))
         if site.is_enabled("kueue")
         else []
     )

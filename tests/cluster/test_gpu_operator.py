@@ -12,6 +12,7 @@ from mlrack.kube.objects import annotations, labels, of_kind
 from mlrack.settings.queues import GPU
 from mlrack.stack.render import ComponentStack
 from mlrack.tasks import gpu_operator
+from mlrack.tasks.common import capacity
 from mlrack.tasks.common.gpus import NFD_PREFIX, VENDOR_LABELS, gpu_resources
 from mlrack.tasks.gpu_operator.gates import DaemonSetsUpdatedGate, GpusReadyGate
 from mlrack.tasks.gpu_operator.keys import DEPLOY_DRIVER, DEPLOY_TOOLKIT, MIG_CONFIG, NOTE
@@ -19,6 +20,7 @@ from mlrack.tasks.gpu_operator.labels import GpuNodeLabelsStep, NfdLabelledNodes
 from mlrack.tasks.gpu_operator.operands import PLUGIN
 from mlrack.tasks.gpu_operator.setup import env_of_policy_section
 from mlrack.tasks.gpu_operator.stamp import SetPolicyRevisionLabelStep
+from mlrack.tasks.teams.promises import gpu_quota_overcommit_problems
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import STANDINS, converge
 from tests.support.gpu_sites import (
@@ -35,6 +37,7 @@ from tests.support.gpu_sites import (
     site_of,
     with_containerd,
 )
+from tests.support.users import team
 
 HOSTS = {"gpu-1": BARE, "gpu-2": BARE}
 MIG = "nvidia.com/mig-1g.10gb"
@@ -170,6 +173,7 @@ def test_an_opt_out_waits_until_feature_discovery_has_seen_the_node(client, modu
         set_labels(client, "gpu-2", {key: None for key in found if key.startswith(NFD_PREFIX)})
 
         assert "not labelled gpu-2" in verdict(WITH_DRIVER).reason and verdict(BARE) is None
+        assert verdict(replace(WITH_DRIVER, nouveau_loaded=True))
     eventually(lambda: verdict(WITH_DRIVER) is None)
 
 
@@ -244,6 +248,25 @@ def test_a_node_that_the_operator_is_tainted_off_is_not_waited_for(client, modul
 
     assert (bool(tolerated), barred) == (True, None)
     assert "do not tolerate its taint example.com/reserved" in site.warnings[0]
+
+
+def test_nodes_that_await_a_reboot_are_not_waited_for_and_their_gpus_count(client, module_sandbox):
+    hosts = dict.fromkeys(HOSTS, replace(BARE, nouveau_loaded=True, boot_id="first"))
+
+    def outcome(gpus=8, **data):
+        site = site_of(hosts, client, teams=[team("vision", gpus)], **data)
+        site.set_persistent_note(capacity.NOTE, None)
+        pending = GpusReadyGate(site, "cluster-policy").check(client)
+        return bool(pending), bool(gpu_quota_overcommit_problems(site))
+
+    with module_sandbox.paused():
+        for name in HOSTS:
+            none = {"status": {"allocatable": {GPU: "0"}, "capacity": {GPU: "0"}}}
+            client.patch(client.get("v1", "Node", name), none, subresource="status")
+
+        assert outcome() == (False, False)
+        assert outcome(gpus=9) == (False, True)
+        assert outcome(allow_reboot=True) == (True, True)
 
 
 def test_the_gates_do_not_trust_a_ready_from_before_any_change(client, module_sandbox):

@@ -105,7 +105,9 @@ def start_job(rack, create, **spec):
 
 def test_a_reboot_is_only_reported_unless_it_is_allowed(rack):
     load_nouveau(rack["gpu-1"])
-    assert "A reboot is due" in said(rack.converge(*GPU_NODES))
+    before, _, after = said(rack.converge(*GPU_NODES)).partition("Held back:")
+    assert "A reboot is due" in before
+    assert after.startswith(" gpu-1:the GPUs: they wait for a reboot") and "node reboot" in after
     assert rebooted(rack) == cordoned(rack) == []
 
 
