@@ -184,7 +184,8 @@ class Waiter:
                     )
             if now - start >= _WATCH_AFTER_SECONDS and watches.watch_queries(reads):
                 # Pause, so that a flood of events (a large rollout) causes no flood of checks.
-                sleep(min(0.2 + 4 * cost, 1.0))
+                # A check reads more in a larger cluster, so the pause grows with its cost.
+                sleep(min(0.2 + 4 * cost, 1 + cost, _QUIET_SECONDS))
                 until = min(now + _QUIET_SECONDS, start + self.timeout)
                 while not watches.changed and monotonic() < until:
                     sleep(0.05)
