@@ -26,6 +26,7 @@ import click
 import pyinfra
 from pyinfra.api import connectors, util
 from pyinfra.api.arguments import auth_argument_meta
+from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.config import Config
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host
@@ -222,6 +223,12 @@ def operation_meta(host: Host, op_hash: str) -> OperationMeta | None:
     """Return pyinfra's result object for an operation, or None if the host does not run it."""
     operation = host.state.ops[host].get(op_hash)
     return operation.operation_meta if operation else None
+
+
+def commands_run(host: Host, op_hash: str) -> list[PyinfraCommand]:
+    """Return the commands that a finished operation has run on the host, or tried to."""
+    meta = operation_meta(host, op_hash)
+    return (meta and meta._commands) or []
 
 
 def has_detected_changes(meta: OperationMeta) -> bool:

@@ -199,5 +199,10 @@ def _effective_drop_in_files(survey: SurveyScriptOutput, record_type: str) -> di
     A file in /etc hides a file of the same name in /usr.
     """
     texts = survey.record_texts_by_name(record_type)
-    paths = {os.fsencode(path.rpartition("/")[2]): path for path in texts}
+    paths = {drop_in_sort_key(path): path for path in texts}
     return {paths[name]: texts[paths[name]] for name in sorted(paths)}
+
+
+def drop_in_sort_key(path: str) -> bytes:
+    """Return the key by which the files of a family of *.d folders are read in order."""
+    return os.fsencode(path.rpartition("/")[2])

@@ -18,6 +18,7 @@ from mlrack.facts import HostFacts, read_facts
 from mlrack.kube.changes import Change
 from mlrack.operations.cluster import PythonCallCommand, command_that_raises
 from mlrack.run import Run
+from mlrack.run.survey import UpdatesHostFacts
 
 Commands = Generator[PyinfraCommand, None, None]
 
@@ -27,6 +28,9 @@ class HostChange:
     #: The changes. Each subject is a path or a name on the host, without the host's own name.
     changes: list[Change]
     apply: Callable[[Host], None]
+    #: The host's facts once `apply` has succeeded. With None, the host is surveyed again. A change
+    #: whose effects cannot all be foreseen, such as a restart or a new package, must leave it so.
+    facts_after: HostFacts | None = None
 
     def __bool__(self) -> bool:
         return bool(self.changes)
@@ -57,15 +61,20 @@ def commands_for_host_plan(plan: HostPlanner, folders_to_survey: Iterable[str] =
             "hosts", [replace(c, subject=f"{host.name}:{c.subject}") for c in due.changes]
         )
         if any(change.action != "held" for change in due.changes):
-            yield PythonCallCommand(partial(_apply_change_under_lock, run, host, due))
+            yield _HostChangeCommand(partial(_apply_change_under_lock, run, host, due))
     elif due:
         yield PythonCallCommand(partial(due.apply, host))
 
 
+class _HostChangeCommand(PythonCallCommand, UpdatesHostFacts):
+    """A command that applies a HostChange in an mlrack run."""
+
+
 def _apply_change_under_lock(run: Run, host: Host, change: HostChange) -> None:
     run.lock()
-    change.apply(host)
-    run.expire_cached_state([host])
+    with run.survey.changing(host, change.facts_after):
+        change.apply(host)
+    run.expire_cached_state()
 
 
 @operation()

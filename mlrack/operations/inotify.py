@@ -1,24 +1,25 @@
 """Raise the inotify limits to minimums, now and after a boot. No limit is ever lowered."""
 
+import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pyinfra.api.host import Host
 from pyinfra.api.operation import operation
 
 from mlrack.errors import MlrackError
 from mlrack.facts import HostFacts
-from mlrack.facts.system import INOTIFY_INSTANCES, INOTIFY_WATCHES
+from mlrack.facts.system import INOTIFY_INSTANCES, INOTIFY_WATCHES, drop_in_sort_key
 from mlrack.kube.changes import Change, FieldChange
 from mlrack.operations import scripts
 from mlrack.operations.host_change import Commands, HostChange, commands_for_host_plan
 
 _SUFFIX = "-mlrack-inotify.conf"
-_RAISE = """
-    while [ $# -gt 0 ]; do
-        now=$(cat "/proc/sys/fs/inotify/${1##*.}") || exit
-        [ "$now" -ge "$2" ] || sysctl -w "$1=$2" || exit
-        shift 2
-    done
+_RAISE_LIMIT = """
+    raise_limit() {
+        now=$(cat "/proc/sys/fs/inotify/${1##*.}") || return
+        [ "$now" -ge "$2" ] || sysctl -w "$1=$2"
+    }
 """
 
 
@@ -49,13 +50,22 @@ def plan_minimum_limits(facts: HostFacts, instances: int, watches: int) -> HostC
     ]
 
     def apply(host: Host) -> None:
-        scripts.edit_files(host, edits)
-        if low:
-            scripts.run_script_or_raise(
-                host, "raise the inotify limits", _RAISE, *scripts.flatten_keys_and_values(low)
-            )
+        commands = [
+            *scripts.file_edit_commands(edits),
+            *(shlex.join(["raise_limit", name, str(value)]) for name, value in low.items()),
+        ]
+        script = _RAISE_LIMIT + " && ".join(commands)
+        scripts.run_script_or_raise(host, "raise the inotify limits", script)
 
-    return HostChange(changes, apply)
+    files = {path: limits for path, limits in facts.inotify_files.items() if path not in present}
+    files |= dict.fromkeys(wanted, values)
+    after = replace(
+        facts,
+        inotify={**facts.inotify, **low},
+        inotify_files={path: files[path] for path in sorted(files, key=drop_in_sort_key)},
+        own_files={p: text for p, text in facts.own_files.items() if p not in present} | wanted,
+    )
+    return HostChange(changes, apply, after)
 
 
 def plan_sysctl_drop_in_removal(facts: HostFacts) -> HostChange | None:

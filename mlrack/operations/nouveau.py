@@ -1,5 +1,7 @@
 """Keep nouveau and nova_core off the GPUs, because NVIDIA's driver needs them to itself."""
 
+from dataclasses import replace
+
 from pyinfra.api.operation import operation
 
 from mlrack.facts import HostFacts
@@ -41,9 +43,16 @@ def plan_blacklist(facts: HostFacts, present: bool = True) -> HostChange | None:
     if not edits and "initramfs" not in facts.unfinished:
         return None
     field = FieldChange("blacklist", None, "nouveau, nova_core" if with_nova else "nouveau")
+    after = replace(
+        facts,
+        nouveau_blacklisted=True,
+        own_files={**facts.own_files, _PATH: text},
+        unfinished=facts.unfinished - {"initramfs"},
+    )
     return HostChange(
         [*file_changes(own, edits, field), Change("run", "initramfs", note="rebuild it")],
         lambda host: run_script_or_raise(
             host, "update the blacklist of nouveau", _SCRIPT, _PATH, text
         ),
+        after if text and facts.nouveau_loaded is False else None,
     )

@@ -1,6 +1,7 @@
 """Run shell scripts on a host, and write or remove files there."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -53,17 +54,18 @@ def file_edits(present: Mapping[str, str], wanted: Mapping[str, str]) -> dict[st
     return {**writes, **{path: "" for path in present if path not in wanted}}
 
 
+def file_edit_commands(edits: Mapping[str, str]) -> list[str]:
+    """Return a shell command for each edit, for a script that `run_script` runs."""
+    return [
+        shlex.join(["write", path, text] if text else ["rm", "-f", "--", path])
+        for path, text in edits.items()
+    ]
+
+
 def edit_files(host: Host, edits: Mapping[str, str]) -> None:
-    script = """
-        while [ $# -gt 0 ]; do
-            if [ -n "$2" ]; then write "$1" "$2"; else rm -f -- "$1"; fi || exit
-            shift 2
-        done
-    """
     if edits:
-        run_script_or_raise(
-            host, f"change {', '.join(edits)}", script, *flatten_keys_and_values(edits)
-        )
+        script = " && ".join(file_edit_commands(edits))
+        run_script_or_raise(host, f"change {', '.join(edits)}", script)
 
 
 def file_changes(

@@ -1,6 +1,7 @@
 """Prepare a host for volumes, with a folder that containers may write and the NFS client."""
 
 import os
+from dataclasses import replace
 
 from pyinfra.api.operation import operation
 
@@ -57,7 +58,14 @@ def plan_volume_folder(facts: HostFacts, path: str) -> HostChange | None:
         changes.append(Change("change", f"{path}/", (field,), note="label it"))
     arguments = (path, "label" if labelled else "", new_rule)
     goal = f"prepare {path}"
-    return HostChange(changes, lambda host: run_script_or_raise(host, goal, _FOLDER, *arguments))
+    after = replace(
+        facts,
+        folders={**facts.folders, path: _TYPE if labelled else ""},
+        container_file_rules=(*facts.container_file_rules, *filter(None, [new_rule])),
+    )
+    return HostChange(
+        changes, lambda host: run_script_or_raise(host, goal, _FOLDER, *arguments), after
+    )
 
 
 def plan_nfs_client(facts: HostFacts) -> HostChange | None:

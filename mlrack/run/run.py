@@ -11,12 +11,12 @@ from pyinfra.api.state import BaseStateCallback, State
 from mlrack.component import Component
 from mlrack.errors import MlrackError
 from mlrack.kube.changes import Change
-from mlrack.pyinfra_internals import find_callback_handler, operation_meta
+from mlrack.pyinfra_internals import commands_run, find_callback_handler
 from mlrack.run.connection import ClusterConnection
 from mlrack.run.lock import RunLock
 from mlrack.run.plan import RunPlan
 from mlrack.run.settings import InventorySettings, read_settings
-from mlrack.run.survey import HostSurvey
+from mlrack.run.survey import HostSurvey, UpdatesHostFacts
 from mlrack.settings import Settings
 from mlrack.site import Site
 from mlrack.stack.render import ComponentStack
@@ -165,10 +165,12 @@ class Run(BaseStateCallback):
         if "" in self.failures:
             # Otherwise the other hosts would carry on after a cluster operation has failed.
             state.fail_hosts(set(state.active_hosts))
-        metas = ((host, operation_meta(host, op_hash)) for host in state.active_hosts)
-        changed = [host for host, meta in metas if meta and meta.executed]
-        if changed and op_hash not in self.cluster_operations:
-            self.expire_cached_state(changed)
+        ran = [(host, each) for host in state.active_hosts for each in commands_run(host, op_hash)]
+        if ran and op_hash not in self.cluster_operations:
+            unknown = {host for host, command in ran if not isinstance(command, UpdatesHostFacts)}
+            self.expire_cached_state(unknown)
+            # A serial operation that comes next would survey these hosts one after another.
+            self.survey.refresh({host for host, _ in ran} - unknown)
 
     def _on_locked(self) -> None:
         if self.logbook:

@@ -1,6 +1,7 @@
 """Read and cache the facts of the hosts that are meant to be nodes. This needs no cluster."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import gevent.pool
@@ -13,6 +14,13 @@ from mlrack.pyinfra_internals import clear_host_failures
 from mlrack.run.settings import InventorySettings
 from mlrack.settings.loading import NODE_GROUPS
 from mlrack.site import Machine
+
+
+class UpdatesHostFacts:
+    """A base of the pyinfra commands that change a host only inside `HostSurvey.changing`.
+
+    After any other command, the host is surveyed again.
+    """
 
 
 class HostSurvey:
@@ -56,7 +64,23 @@ class HostSurvey:
         machine = self.machine(host)
         if machine and machine.facts and set(folders) <= set(self._folders):
             return machine.facts
-        return read_facts(host, folders)
+        return read_facts(host, [*self._folders, *folders])
+
+    @contextmanager
+    def changing(self, host: Host, facts_after: HostFacts | None) -> Iterator[None]:
+        """Run a block that changes the host, and then cache `facts_after` as its facts.
+
+        If they are None, or if the block fails, the facts are stale. Stale facts stay stale.
+        """
+        try:
+            yield
+        except BaseException:
+            self.expire([host])
+            raise
+        if facts_after and (machine := self.machine(host)) and machine.facts:
+            self._set_facts(host, facts_after)
+        else:
+            self.expire([host])
 
     def expire(self, hosts: Iterable[Host]) -> None:
         """Mark the facts of these hosts as stale."""
@@ -67,14 +91,17 @@ class HostSurvey:
         due = [host for host in hosts if host in self._stale and host.name in self._positions]
         self._stale.difference_update(due)
         for host, facts in zip(due, self._read_facts_in_parallel(due), strict=True):
-            index = self._positions[host.name]
-            self.machines[index] = replace(self.machines[index], facts=facts)
+            self._set_facts(host, facts)
 
     def ignore_hosts(self, names: set[str]) -> None:
         """Stop reading these hosts, and keep their failures so far from failing the run."""
         self._excused |= names
         self.problems = [problem for problem in self.problems if problem.subject not in names]
         clear_host_failures(self._state, {host for host in self.hosts if host.name in names})
+
+    def _set_facts(self, host: Host, facts: HostFacts | None) -> None:
+        index = self._positions[host.name]
+        self.machines[index] = replace(self.machines[index], facts=facts)
 
     def _read_facts_in_parallel(self, hosts: list[Host]) -> list[HostFacts | None]:
         return list(gevent.pool.Pool(self._state.config.PARALLEL).map(self._read_host_facts, hosts))

@@ -14,6 +14,16 @@ RESTART = "systemctl restart crio"
 HAND_EDIT = f'[crio.runtime]\nhooks_dir = ["{RUN}"]\n'
 TOOLKIT, VALIDATOR = "nvidia-container-toolkit-daemonset", "nvidia-operator-validator"
 FOLDER = "/opt/local-path-provisioner"
+AGAIN = """
+from pyinfra.operations import server
+from mlrack.operations import inotify
+from mlrack.tasks import hosts
+
+hosts.inotify()
+inotify.minimums(name="The same again")
+server.shell(name="Undo", commands="rm /etc/sysctl.d/*", _sudo=True)
+inotify.minimums(name="After the undoing")
+"""
 
 
 def is_prepared(host):
@@ -32,12 +42,23 @@ def test_a_mixed_inventory_converges_and_a_second_run_changes_nothing(rack):
         restarts = [command for command in host.logged_commands() if "systemctl" in command]
         assert restarts == [RESTART] * (name in ("gpu-1", "gpu-3"))
         assert host.path("/boot/initramfs").exists() == name.startswith("gpu-")
+    # One survey, and one command for each change. cri-o's restart takes two, and a survey before
+    # it and after it.
+    trips = {name: host.round_trips() for name, host in rack.hosts.items()}
+    assert trips == {"cp-1": 3, "worker-1": 3, "gpu-1": 8, "gpu-2": 4, "gpu-3": 8}
 
     files, writes = rack.files(), mlrack_writes(rack.sandbox)
-    trips = {name: host.round_trips() for name, host in rack.hosts.items()}
     assert rack.converge().changed == []
     assert (rack.files(), mlrack_writes(rack.sandbox)) == (files, writes)
     assert {host.round_trips() - trips[name] for name, host in rack.hosts.items()} == {1}
+
+
+def test_an_operation_sees_what_earlier_ones_have_done_to_the_host(rack, tmp_path):
+    (file := tmp_path / "again.py").write_text(AGAIN)
+    rack.deploy_file = file
+    changed = rack.converge("--limit", "gpu-2").changed
+    assert changed == ["inotify | Raise the limits", "Undo", "After the undoing"]
+    assert rack["gpu-2"].path("/etc/sysctl.d/99-mlrack-inotify.conf").exists()
 
 
 def test_a_dry_run_shows_the_diff_and_no_password_and_changes_nothing(rack):

@@ -31,6 +31,7 @@ class Rack:
     def __init__(self, sandbox, ssh_hosts):
         self.sandbox, self.client = sandbox, sandbox.client()
         self.inventory = ssh_hosts.folder / "rack.py"
+        self.deploy_file = "deploy.py"
         self.hosts = {}
         self._groups = {"control_plane": [], "gpu_nodes": [], "workers": []}
         for name, node in sandbox.nodes.items():
@@ -59,7 +60,7 @@ class Rack:
         return start(self.sandbox, *command, **settings)
 
     def start_deploy(self, *options, **data):
-        return self.start(BIN / "pyinfra", "-y", self.inventory, "deploy.py", *options, **data)
+        return self.start(BIN / "pyinfra", "-y", self.inventory, self.deploy_file, *options, **data)
 
     def deploy(self, *options, **data):
         return finish(self.start_deploy(*options, **data))

@@ -82,6 +82,16 @@ def test_operations_have_an_order_names_and_results():
     assert [internals.has_detected_changes(meta) for meta in (first, second)] == [False, True]
 
 
+def test_an_operation_tells_what_it_has_run():
+    state, host = local_state()
+    add_op(state, call)
+    add_op(state, call, lambda: None, lambda: None)
+    hashes = state.get_op_order()
+    assert internals.commands_run(host, hashes[1]) == []
+    run_ops(state)
+    assert [len(internals.commands_run(host, key)) for key in [*hashes, "another"]] == [0, 2, 0]
+
+
 def test_nothing_is_found_due_without_change_detection():
     state, _ = local_state()
     state.check_for_changes = False
