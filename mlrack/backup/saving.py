@@ -62,11 +62,11 @@ def write_backup(site: Site, folder: Path) -> Backup:
             ) as advance:
                 made = draft.finish_backup(manifest, advance)
     remember_backup_folder(site, folder)
-    data = f"the data of {', '.join(saved)}" if saved else "no Pipelines data"
+    data = f"the data of {', '.join(saved)}, " if saved else ""
     etcd = "a snapshot of etcd, the cluster's keys, " if has_etcd else ""
     site.progress(
-        f"{made.path} ({decimal(made.size)}) holds {etcd}the credentials, mlrack's record of "
-        f"what it has installed, and {data}."
+        f"{made.path} ({decimal(made.size)}) holds {data}{etcd}the credentials and mlrack's "
+        "record of what it has installed."
     )
     if not has_etcd:
         site.progress("It has no snapshot of etcd, so it cannot bring back a lost control plane.")

@@ -9,10 +9,12 @@ import os
 import re
 import shutil
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
 
+from mlrack.kube.objects import name_of
 from mlrack.sandbox.inventory import Node
 from mlrack.sources.tools import ensure_program
 from tests.support.deploying import BIN, ROOT, STANDINS, environment, finish, new_site
@@ -57,9 +59,16 @@ FILES = {"csv": "roster.csv", "yaml": "job.yaml"}
 
 
 def steps(guide):
-    """(language, text) of each block, and of each line of an `sh` block."""
-    page = (ROOT / "docs" / f"{guide}.md").read_text()
-    for language, text in re.findall(r"^```(\w*)\n(.*?)^```", page, re.M | re.S):
+    """(language, text) of each block, and of each line of an `sh` block.
+
+    "PAGE#Heading" stands for the part of that page from the heading to the next one.
+    """
+    name, _, heading = guide.partition("#")
+    page = (ROOT / "docs" / f"{name}.md").read_text()
+    if heading:
+        page = page.split(f"\n## {heading}\n")[1].partition("\n##")[0]
+    for language, block in re.findall(r"^ *```(\w*)\n(.*?)^ *```", page, re.M | re.S):
+        text = textwrap.dedent(block)
         if language == "sh":
             yield from ((language, line) for line in text.splitlines())
         elif language not in ("", "text") or named_file(text):
@@ -85,7 +94,8 @@ class Reader:
             "MLRACK_MIRROR": str(mirror),
         }
 
-    def follow(self, guide):
+    def follow(self, guide, **files):
+        """Keywords name the file for a language's blocks, where the guide's text has another."""
         self.variables = self.login
         for language, text in steps(guide):
             if name := language != "sh" and named_file(text):
@@ -95,7 +105,7 @@ class Reader:
             elif language == "python":
                 self.add_settings(text)
             elif language != "sh":
-                (self.folder / FILES[language]).write_text(text)
+                (self.folder / (FILES | files)[language]).write_text(text)
             elif not text.startswith(tuple(LEFT_OUT)):
                 self.run(guide, text)
 
@@ -164,6 +174,38 @@ def test_trying_it(new_sandbox, upstream, tmp_path):
     reader.use_standins()
     reader.follow("sandbox")
     assert not sandbox.running
+
+
+@pytest.fixture
+def administrator(deployed, upstream, tmp_path):
+    """A reader in a site whose platform is installed."""
+    reader = Reader(deployed, upstream, tmp_path)
+    reader.folder = new_site(tmp_path)
+    reader.use_standins()
+    return reader
+
+
+@pytest.mark.slow
+def test_a_class_from_its_list_to_the_end_of_its_term(administrator, deployed):
+    def teams():
+        names = map(name_of, deployed.client().list("v1", "Namespace"))
+        return [name for name in names if name.startswith("ml-") and name != "ml-jobs"]
+
+    administrator.follow("class-lists#Onboard a class", csv="ml.csv")
+    assert len(teams()) == 3
+    assert len(list(administrator.folder.glob("kubeconfigs/*.kubeconfig"))) == 4
+    administrator.run("class-lists", "kubectl -n ml-lab-1 create secret generic wandb")
+
+    administrator.add_settings("roster = None\n")
+    administrator.follow("leaving#A new class")
+    assert teams() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["storage#Shared storage", "nodes#Sharing"])
+def test_a_reference_pages_first_example(administrator, example):
+    administrator.follow(example)
+    administrator.run(example, "mlrack plan")  # It exits with 0 only if the deploy has converged.
 
 
 @pytest.mark.slow

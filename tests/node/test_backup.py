@@ -172,7 +172,7 @@ def test_an_upgrade_makes_a_backup_first_which_is_the_way_back(stores, tmp_path)
     succeeds(stores.mlrack("uninstall", "-y"))
     assert "is out of reach" in refused(stores, lambda: stores.mlrack("backup", tmp_path))
     rest = succeeds(stores.mlrack("backup", tmp_path / "off", pipelines_enabled=False))
-    assert "switched off" in rest.output and "no Pipelines data" in rest.output
+    assert "switched off" in rest.output and "holds the credentials and" in rest.output
     elsewhere = {**upgrade, "backup_folder": tmp_path / "empty"}
     shutil.rmtree(stores.folder / "cache" / "backups")
     assert "waits for a backup" in succeeds(stores.deploy(**elsewhere)).output
