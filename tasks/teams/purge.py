@@ -36,11 +36,12 @@ class TeamPurge:
         known = deployed_teams(site)
         gone = {team.name for team in site.settings.teams} - site.namespaces.keys()
         if unknown := [name for name in self.teams if name not in known and name not in gone]:
-            remedy = (
-                did_you_mean(unknown[0], sorted(known)[:50]) if known else "It has deployed none."
-            )
+            hint = did_you_mean(unknown[0], sorted(known)[:50]) if known else ""
             names = short_list(map(repr, unknown), 10)
-            raise MlrackError(f"mlrack has deployed no team {names}. Nothing was deleted.", remedy)
+            raise MlrackError(
+                f"The cluster has no team {names}, so nothing was deleted.",
+                f"A removed team that was empty is gone already, so leave it out. {hint}".strip(),
+            )
 
     def unfinished_jobs_and_pods(self) -> list[Obj]:
         """Return the teams' unfinished pods and jobs, including those that have not started."""
