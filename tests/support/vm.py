@@ -15,6 +15,12 @@ from tests.support.racks import LIGHT
 from tests.support.vm_image import FILES
 
 NAME = "vm"
+ADDRESS = "10.0.2.15"
+#: The fields of a pod that put it on this node.
+ON_THE_VM = {
+    "nodeSelector": {"kubernetes.io/hostname": NAME},
+    "tolerations": [{"key": "example.com/real", "operator": "Exists"}],
+}
 #: An image whose container sleeps, and ends on SIGTERM.
 PAUSE = "example.com/pause:1"
 #: Seconds for anything to happen. Emulation on a busy machine is very slow.
@@ -28,7 +34,7 @@ class Vm:
 
     def __init__(self, image, sandbox, folder):
         self.sandbox, self.client = sandbox, sandbox.client()
-        self.console = folder / "console.log"
+        self.console, self.inventory = folder / "console.log", folder / "inventory.py"
         self._image, self._folder = image, folder
         self._kubeconfig = json.loads(sandbox.kubeconfig.read_text())
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -49,16 +55,22 @@ class Vm:
         self._qemu.kill()
         self._qemu.wait()
 
+    def ssh(self, *arguments):
+        """Return the command that logs in to it, with further options or a remote command."""
+        return ["ssh", "-F", self._folder / "ssh_config", NAME, *arguments]
+
     def run(self, script, *arguments, input=b"", check=True):
         """Run shell text as root, and give its output."""
         command = shlex.join(["sudo", "sh", "-c", script, "-", *arguments])
-        ssh = ["ssh", "-F", self._folder / "ssh_config", NAME, command]
-        done = subprocess.run(ssh, input=input, capture_output=True, timeout=PATIENCE)
+        done = subprocess.run(self.ssh(command), input=input, capture_output=True, timeout=PATIENCE)
         assert not (check and done.returncode), done.stderr.decode()
         return done.stdout.decode().strip()
 
     def write(self, path, text):
         self.run('mkdir -p "${1%/*}" && cat >"$1"', path, input=text.encode())
+
+    def add_image(self, name, files=None, entrypoint=None):
+        self.run("ctr -n k8s.io images import -", input=image_archive(name, files, entrypoint))
 
     def boot_id(self):
         """Empty while it is away."""
@@ -76,9 +88,7 @@ class Vm:
         return self.client.get("v1", "Node", NAME)
 
     def start_deploy(self, *options, file="deploy.py", **data):
-        settings = {**LIGHT, "kubeconfig": self.sandbox.kubeconfig, "wait_timeout": PATIENCE}
-        command = [BIN / "pyinfra", "-y", self._folder / "inventory.py", file, *options]
-        return start(self.sandbox, *command, **{**settings, **data})
+        return self._start(BIN / "pyinfra", "-y", self.inventory, file, *options, **data)
 
     def deploy(self, *options, **data):
         return finish(self.start_deploy(*options, **data))
@@ -89,6 +99,13 @@ class Vm:
         assert done.returncode == 0, done.stderr
         operations = json.loads(done.stdout)["results"]["operations"]
         return [operation["name"] for operation in operations if operation["success"]]
+
+    def mlrack(self, *arguments):
+        return finish(self._start(BIN / "mlrack", *arguments))
+
+    def _start(self, *command, **data):
+        settings = {**LIGHT, "kubeconfig": self.sandbox.kubeconfig, "wait_timeout": PATIENCE}
+        return start(self.sandbox, *command, **{**settings, **data})
 
     def _command(self):
         api_port = urlsplit(self._kubeconfig["clusters"][0]["cluster"]["server"]).port
@@ -122,12 +139,11 @@ class Vm:
             "ssh_allow_agent": False,
             "ssh_paramiko_connect_kwargs": dict.fromkeys(_SSH_TIMEOUTS, 60),
         }
-        (self._folder / "inventory.py").write_text(f"gpu_nodes = [{(NAME, data)!r}]\n")
+        self.inventory.write_text(f"gpu_nodes = [{(NAME, data)!r}]\n")
 
     def _join(self):
         cluster = self._kubeconfig["clusters"][0]["cluster"]
         cluster.update({"server": f"https://{_API_SERVER}", "tls-server-name": "kubernetes"})
         self.run((FILES / "join.sh").read_text(), json.dumps(self._kubeconfig))
-        sleeper = ["sh", "-c", "trap exit TERM; sleep 9999999 & wait"]
-        self.run("ctr -n k8s.io images import -", input=image_archive(PAUSE, entrypoint=sleeper))
+        self.add_image(PAUSE, entrypoint=["sh", "-c", "trap exit TERM; sleep 9999999 & wait"])
         eventually(lambda: is_condition_true(self.node(), "Ready"), PATIENCE)

@@ -5,7 +5,7 @@ import pytest
 from mlrack.kube.objects import annotations, dig, is_condition_true
 from tests.support.clusters import eventually, mlrack_writes
 from tests.support.deploying import finish
-from tests.support.vm import NAME, PATIENCE, PAUSE
+from tests.support.vm import NAME, ON_THE_VM, PATIENCE, PAUSE
 
 BLACKLIST = "etc/modprobe.d/mlrack-nouveau.conf"
 DROP_INS = "/etc/containerd/conf.d"
@@ -42,11 +42,7 @@ def running_jobs(vm):
 
 
 def start_job(vm):
-    pod = {
-        "nodeSelector": {"kubernetes.io/hostname": NAME},
-        "tolerations": [{"key": "example.com/real", "operator": "Exists"}],
-        "containers": [{"name": "job", "image": PAUSE}],
-    }
+    pod = ON_THE_VM | {"containers": [{"name": "job", "image": PAUSE}]}
     labels = {"app": "job"}
     template = {"metadata": {"labels": labels}, "spec": pod}
     vm.client.create(

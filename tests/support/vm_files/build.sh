@@ -8,7 +8,7 @@ shift 2
 packages=(
     linux-image-amd64 initramfs-tools zstd grub-pc-bin grub-common
     systemd-sysv udev dbus kmod procps iproute2 openssh-server sudo
-    containerd runc containernetworking-plugins iptables
+    containerd runc containernetworking-plugins iptables nfs-kernel-server
 )
 mmdebstrap --variant=apt --include="${packages[*]}" \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
@@ -32,6 +32,8 @@ inside systemctl enable systemd-networkd
 # Each of these costs an emulated boot many seconds, and no test needs it.
 inside systemctl mask apt-daily{,-upgrade}.timer {e2scrub_all,fstrim,dpkg-db-backup}.timer \
     e2scrub_reap systemd-networkd-wait-online modprobe@.service getty.target
+# Only the tests of NFS start these.
+inside systemctl disable nfs-{server,blkmap,client.target} rpcbind{,.socket}
 mkdir -p root/etc/systemd/system-generators
 ln -s /dev/null root/etc/systemd/system-generators/systemd-ssh-generator
 ln -s /dev/null root/etc/udev/rules.d/80-drivers.rules
