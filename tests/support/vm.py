@@ -8,6 +8,7 @@ import subprocess
 from urllib.parse import urlsplit
 
 from mlrack.kube.objects import is_condition_true
+from mlrack.sandbox.hosts import inventory_hosts
 from tests.support.clusters import eventually
 from tests.support.deploying import BIN, finish, start
 from tests.support.images import BUSYBOX, image_archive
@@ -139,7 +140,10 @@ class Vm:
             "ssh_allow_agent": False,
             "ssh_paramiko_connect_kwargs": dict.fromkeys(_SSH_TIMEOUTS, 60),
         }
-        self.inventory.write_text(f"gpu_nodes = [{(NAME, data)!r}]\n")
+        # A deploy needs a node that can offer a GPU, and only a simulated one can.
+        runtimes = {name: node.runtime for name, node in self.sandbox.nodes.items() if node.gpus}
+        simulated = inventory_hosts(self.sandbox.folder, runtimes, runtimes)
+        self.inventory.write_text(f"gpu_nodes = {[(NAME, data), *simulated.values()]!r}\n")
 
     def _join(self):
         cluster = self._kubeconfig["clusters"][0]["cluster"]

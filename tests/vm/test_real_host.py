@@ -130,7 +130,7 @@ def test_a_runtime_that_does_not_start_with_our_drop_in_gets_its_old_one_back(vm
     vm.write("/run/systemd/system/containerd.service.d/limit.conf", limit)
     vm.run("systemctl daemon-reload && systemctl reset-failed containerd")
     try:
-        done = vm.deploy(file=tmp_path / "restart.py")
+        done = vm.deploy("--limit", NAME, file=tmp_path / "restart.py")
     finally:
         vm.run("rm -r /run/systemd/system/containerd.service.d && systemctl daemon-reload")
     assert "containerd did not come back from its restart" in done.output
