@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from mlrack.kube.objects import dig
+from mlrack.kube.objects import Ref, dig
+from mlrack.kube.record import read_record, write_record
 from mlrack.sandbox.hosts import host_file_system
 from mlrack.sandbox.userland import copy_programs
 from tests.support.clusters import CHECKOUT, eventually, mlrack_requests, mlrack_writes
@@ -253,7 +254,11 @@ def test_a_task_of_the_sites_own_is_known_to_every_command(site):
     assert "Deployment/default/wiki [controller-down]" in site.mlrack("doctor").stdout
 
     site.write(WIKI.replace('"pages")', '"other")'), "tasks/wiki/main.py")
-    site.deploy()
+    assert verdict(site.deploy()).splitlines()[-3:] == [  # It has no line for mlrack's record.
+        "Changed:",
+        "  wiki: change Deployment/default/wiki, create ConfigMap/default/other",
+        "  prune: delete ConfigMap/default/pages",
+    ]
     assert (exists("ConfigMap", "pages"), exists("ConfigMap", "other")) == (False, True)
 
     site.write(site.shipped)
@@ -266,6 +271,13 @@ def test_a_task_of_the_sites_own_is_known_to_every_command(site):
     site.deploy()
     assert site.mlrack("uninstall", "-y", only="wiki").returncode == 0
     assert not exists("Deployment", "wiki") and site.replicas(*KUEUE) == 1
+
+
+def test_the_summary_names_the_record_if_nothing_else_has_changed(site):
+    record, gone = read_record(site.client), Ref("", "ConfigMap", "default", "gone")
+    write_record(site.client, record.with_objects("kueue", record.of("kueue").version, [gone]))
+
+    assert site.deploy().endswith("Changed:\n  only mlrack's own record of what it has installed\n")
 
 
 def test_a_dropped_line_leaves_its_component_alone(site):
