@@ -146,9 +146,10 @@ def test_a_second_deploy_writes_nothing(site):
 
 @pytest.fixture
 def only_version_3(site):
-    """The server then cannot be mounted without `nolock`, as the plugin runs no rpc.statd."""
+    """With no rpc.statd on the node, such a server cannot be mounted without `nolock`."""
     site.vm.write("/etc/nfs.conf.d/old.conf", "[nfsd]\nvers4=n\nvers4.0=n\nvers4.1=n\nvers4.2=n\n")
     assert "+4" not in site.vm.run("systemctl restart nfs-server && cat /proc/fs/nfsd/versions")
+    assert "status" not in site.vm.run("systemctl stop rpc-statd && rpcinfo -p")
     yield
     site.vm.run("rm /etc/nfs.conf.d/old.conf && systemctl restart nfs-server")
 
