@@ -1,5 +1,6 @@
 """Members go on submitting while a rebuild or an uninstall runs, or after one was killed."""
 
+import math
 import random
 import time
 
@@ -110,6 +111,8 @@ def test_a_job_that_slips_in_before_the_refusal_begins_calls_off_the_take_down(l
 def test_a_killed_rebuild_leaves_the_roster_guarded_and_kueue_closed_to_new_jobs(lab, tmp_path):
     client = lab.client()
     kill_after(lab, REBUILD, "/services/kueue-webhook-service")
+    # On a busy machine, the kill can come after the rebuild has put Kueue back.
+    lab.set_faults(webhook_delay={"kueue": math.inf})
     short = tmp_path / "roster.csv"
     short.write_text("team,email\nclass,student-1@example.com\n")
 
@@ -119,6 +122,7 @@ def test_a_killed_rebuild_leaves_the_roster_guarded_and_kueue_closed_to_new_jobs
     with pytest.raises(ApiError, match="failed calling webhook"):
         client.create(job("Job", "unqueued", "lab-1"))
     assert client.get(*INTAKE)
+    lab.set_faults()
     converge(lab)
     client.delete(client.create(job("PyTorchJob", "afterwards", "vision")))
     assert not client.get(*INTAKE) and plan(lab) == []
