@@ -174,7 +174,7 @@ def over_the_quota(stage):
     workload(stage, pending("insufficient quota for nvidia.com/gpu"), gpus=9)
 
 
-@fault("waiting-for-quota", "waits its turn")
+@fault("waiting-for-quota", "waits in the queue")
 def queue_full(stage):
     workload(stage, pending("insufficient unused quota for nvidia.com/gpu, 1 more needed"))
 
