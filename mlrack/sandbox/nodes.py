@@ -10,8 +10,7 @@ from mlrack.sandbox.hosts import machine_id
 from mlrack.sandbox.state import Node
 from mlrack.sources.tools import KUBERNETES_VERSION
 
-#: Annotations that describe a node's hardware. The simulator ignores a node that lacks them.
-GPUS = SIMULATED_GPUS
+#: Annotation: the node's GPU model. The simulator ignores a node that lacks `SIMULATED_GPUS`.
 PRODUCT = "sandbox.mlrack/product"
 KUBELET_PORT = 10250
 
@@ -71,7 +70,10 @@ def node_object(name: str, node: Node, *, is_only_node: bool = False) -> Obj:
         "metadata": {
             "name": name,
             "labels": labels,
-            "annotations": {GPUS: str(node.gpus), PRODUCT: node.product if node.gpus else ""},
+            "annotations": {
+                SIMULATED_GPUS: str(node.gpus),
+                PRODUCT: node.product if node.gpus else "",
+            },
         },
         "spec": {"taints": [{"key": _CONTROL_PLANE, "effect": "NoSchedule"}] if tainted else []},
         "status": {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import yaml
 
+from mlrack.kube.nodes import SIMULATED_GPUS
 from mlrack.kube.objects import (
     Obj,
     annotations,
@@ -19,7 +20,7 @@ from mlrack.kube.objects import (
 )
 from mlrack.kube.pods import has_ended
 from mlrack.sandbox.hosts import HOST_DRIVER
-from mlrack.sandbox.nodes import GPUS, PRODUCT, gpu_architecture_of
+from mlrack.sandbox.nodes import PRODUCT, gpu_architecture_of
 from mlrack.sandbox.simulator.world import SimulatedCluster, is_serving
 
 GPU = "nvidia.com/gpu"
@@ -111,7 +112,7 @@ def gpu_resources_and_labels(
 
     `driver_pod` is the node's driver pod, if the node has one.
     """
-    count, product = int(annotations(node)[GPUS]), annotations(node)[PRODUCT]
+    count, product = int(annotations(node)[SIMULATED_GPUS]), annotations(node)[PRODUCT]
     strategy = container_env_value(plugin_pod["spec"]["containers"][0], "MIG_STRATEGY") or "single"
     found = {"mig.capable": str(is_mig_capable(node)).lower(), "mig.strategy": strategy}
     slices, whole = Counter[str](), count
@@ -200,7 +201,7 @@ def _mig_layout(
 ) -> list[dict[str, int]] | None:
     """Return each GPU's MIG profiles, or None if the node's label names no known layout."""
     name = labels(node).get("nvidia.com/mig.config", "all-disabled")
-    count, size = int(annotations(node)[GPUS]), _gpu_memory_gigabytes(node)
+    count, size = int(annotations(node)[SIMULATED_GPUS]), _gpu_memory_gigabytes(node)
     custom = mig_config_name(policy)
     if custom and custom != "default-mig-parted-config":
         entries = dig(

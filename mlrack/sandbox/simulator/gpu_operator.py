@@ -3,6 +3,7 @@
 import json
 import time
 
+from mlrack.kube.nodes import SIMULATED_GPUS
 from mlrack.kube.objects import (
     Obj,
     annotations,
@@ -14,7 +15,7 @@ from mlrack.kube.objects import (
     name_of,
     owner_refs,
 )
-from mlrack.sandbox.nodes import GPUS, PRODUCT, gpu_architecture_of
+from mlrack.sandbox.nodes import PRODUCT, gpu_architecture_of
 from mlrack.sandbox.simulator.gpu_devices import (
     GPU,
     PLUGIN,
@@ -77,7 +78,7 @@ def simulate_gpu_operator(world: SimulatedCluster) -> None:
         app = DRIVER if is_driver_pod_or_daemon_set(pod) else labels(pod).get("app", "")
         if app in _OPERANDS and not is_deleted(pod):
             operands.setdefault(pod["spec"].get("nodeName", ""), {})[app] = pod
-    nodes = [node for node in world.all("Node") if GPUS in annotations(node)]
+    nodes = [node for node in world.all("Node") if SIMULATED_GPUS in annotations(node)]
     mig_config = mig_config_name(policy)
     layouts = [
         resource_version_of(each) for each in world.all("ConfigMap") if name_of(each) == mig_config
@@ -151,7 +152,7 @@ def _node_feature_discovery_labels(node: Obj) -> dict[str, str]:
         f"{_NFD}system-os_release.ID": "ubuntu",
         f"{_NFD}system-os_release.VERSION_ID": "24.04",
         f"{_NFD}kernel-version.full": dig(node, "status", "nodeInfo", "kernelVersion"),
-        **({f"{_NFD}pci-10de.present": "true"} if int(annotations(node)[GPUS]) else {}),
+        **({f"{_NFD}pci-10de.present": "true"} if int(annotations(node)[SIMULATED_GPUS]) else {}),
     }
 
 
@@ -159,7 +160,7 @@ def _simulate_gpu_discovery(
     world: SimulatedCluster, policy: Obj, node: Obj, operands: dict[str, Obj]
 ) -> bool:
     current, wanted = labels(node), _node_feature_discovery_labels(node)
-    if int(annotations(node)[GPUS]):
+    if int(annotations(node)[SIMULATED_GPUS]):
         wanted["nvidia.com/gpu.present"] = "true"
         if PLUGIN in operands:  # Feature discovery does not wait for the validator's test.
             wanted["nvidia.com/gpu.family"] = gpu_architecture_of(annotations(node)[PRODUCT])
@@ -240,7 +241,7 @@ def _reconcile_cluster_policy(
     elif runtime_class is None:
         metadata: Obj = {"name": "nvidia", "ownerReferences": owner_references_to(policy)}
         world.create({"kind": "RuntimeClass", "metadata": metadata, "handler": "nvidia"}, _MANAGER)
-    gpu_nodes = [node for node in nodes if int(annotations(node)[GPUS])]
+    gpu_nodes = [node for node in nodes if int(annotations(node)[SIMULATED_GPUS])]
     waiting = []
     for name, (section, _) in _OPERANDS.items():
         live = world.get("DaemonSet", name, namespace)

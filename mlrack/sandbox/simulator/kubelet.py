@@ -3,6 +3,7 @@
 import ipaddress
 import time
 
+from mlrack.kube.nodes import SIMULATED_GPUS
 from mlrack.kube.objects import (
     Obj,
     annotations,
@@ -14,7 +15,7 @@ from mlrack.kube.objects import (
 )
 from mlrack.kube.pods import container_statuses, has_ended, required_secrets_and_config_maps
 from mlrack.sandbox.hosts import host_file_system, simulate_gpu_toolkit_start
-from mlrack.sandbox.nodes import GPUS, node_ip_address, now_timestamp
+from mlrack.sandbox.nodes import node_ip_address, now_timestamp
 from mlrack.sandbox.simulator import chart_backends, webhook_certificates
 from mlrack.sandbox.simulator.gpu_devices import (
     fails_cuda_test,
@@ -46,7 +47,7 @@ _REFUSED = {
 
 
 def simulate_kubelets(world: SimulatedCluster) -> None:
-    simulated = (node for node in world.all("Node") if GPUS in annotations(node))
+    simulated = (node for node in world.all("Node") if SIMULATED_GPUS in annotations(node))
     nodes = {name_of(node): node for node in simulated if is_condition_true(node, "Ready")}
     faults = world.state().pod_faults
     # Every step looks at all nodes, so the number of steps must not grow with them too.
