@@ -10,7 +10,10 @@ _FEW, _MANY = 3, 1000
 
 
 def measure(runs: int) -> Iterator[Row]:
-    """Time each first deploy once, since it needs a new sandbox."""
+    """Yield the times of first deploys on 3 and 1,000 hosts, and of converged runs on 1,000.
+
+    A first deploy needs a new sandbox, so each is timed only once.
+    """
     with rig(gpu_nodes=_FEW - 1) as bench:
         first_of_few = bench.deploy(changes=True).seconds
     yield timing(f"First deploy, {_FEW} hosts", [first_of_few])

@@ -37,7 +37,7 @@ def remember_inventory(inventory: str, data: Mapping[str, Any]) -> None:
 
 
 def complete_commands(text: str) -> str:
-    """Return the text with each command between backticks completed for this run's cluster."""
+    """Return a message with this run's inventory and options added to each command it suggests."""
     return re.sub(r"`([^`\n]+)`", lambda quoted: f"`{complete_command(quoted[1])}`", text)
 
 

@@ -89,9 +89,10 @@ def writing(crane: Path, host: Host) -> Iterator[Registry]:
 
 
 def registry_config(address: str, folder: str, *, upstream: str = "", htpasswd: str = "") -> str:
-    """Return a configuration for docker-registry, which accepts pushes only with `htpasswd`.
+    """Return the text of a configuration file for docker-registry.
 
-    With `upstream`, it is a pull-through cache of the registry at that URL.
+    The registry is read-only unless `htpasswd` is given. With `upstream`, it is a
+    pull-through cache of the registry at that URL.
     """
     return render_text(
         "kubeadm/registry.yml.j2",

@@ -91,7 +91,7 @@ def format_changes_before_failure(run: Run) -> str:
 
 
 def _lines_by_heading(run: Run, is_wanted: Callable[[Change], bool]) -> Iterator[str]:
-    """Yield a line for each component, which names its changes, or counts them if many.
+    """Yield a summary line for each component of the run, with its changes named or counted.
 
     The update of mlrack's own record is left out, since it follows almost every other change.
     """

@@ -22,7 +22,7 @@ _PULLED = "CreateContainerConfigError"
 
 
 def reasons_nodes_cannot_pull(site: Site, workloads: dict[str, list[Obj]]) -> dict[str, str]:
-    """Return why the nodes cannot pull the images of a component's workloads, by its name."""
+    """Map the name of each component whose images a node cannot pull to the reason for that."""
     client, gate, reasons = site.cluster, _ImagesPulledGate(), {}
     try:
         for name, objects in workloads.items():
