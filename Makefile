@@ -40,8 +40,9 @@ test: bytecode
 test-rest: bytecode
 	$(PYTEST) -m 'not quick and not slow'
 
+# The lab's tests are left out, since several sets of hosts at once would starve each other.
 test-all: bytecode
-	$(PYTEST) -m '' --ignore=tests/lab
+	$(PYTEST) -m '' tests/unit tests/cluster tests/hosts tests/node
 
 # Needs root, mmdebstrap and cgroup v1: see docs/cluster.md.
 test-lab: bytecode
