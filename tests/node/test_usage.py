@@ -19,6 +19,7 @@ def test_usage_needs_only_a_kubeconfig(node, upstream, tmp_path):
     client, minutes = node.client(), range(MARCH + 30, MARCH + 3600, 60)
     values = gpu_pod("vision", "a", 2, 40) | {series("kube_node_info"): 1}
     backfill(tmp_path, {name: [(at, value) for at in minutes] for name, value in values.items()})
+    (tmp_path / "prometheus.yml").write_text("{}")
     crds = sources.load_objects(["monitoring-crds"], None, mirror=upstream)
     [crd] = of_kind(crds, "CustomResourceDefinition", "prometheuses.monitoring.coreos.com")
     client.apply(crd)
