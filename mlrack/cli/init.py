@@ -37,6 +37,9 @@ Read inventory/hosts.py. Then this shows what a deploy would change on their clu
 
 If they have no Kubernetes yet, `pyinfra inventory cluster.py` installs it.
 """
+_ABOUT_TIMERS = """\
+The folder systemd/ has timers for a drift check, a backup and a nightly rebuild. None runs until
+you enable it. `mlrack init --timers {site}` says what each one does, and how to enable it."""
 _TIMERS = """\
 The folder systemd/ has three timers. None runs until you enable it. They work on the cluster of
 inventory/hosts.py, ask no questions, and wait for each other. Install them:
@@ -73,7 +76,7 @@ Try `mlrack rebuild` by hand, which asks first. To have it done every night:
 @click.option(
     "--timers",
     is_flag=True,
-    help="For an existing site: only write systemd's units anew, and complete .gitignore.",
+    help="For an existing site: write and explain the timers, and complete .gitignore.",
 )
 @click.option(
     "--from",
@@ -113,9 +116,10 @@ def command(folder: Path, timers: bool, source: Path | None) -> None:
         f"Cannot write {folder / '.gitignore'}", "Make it writable, and give --timers."
     ):
         _add_missing_gitignore_rules(folder / ".gitignore")
-    if not timers:
-        click.echo(greeting)
-    click.echo(_TIMERS.format(units=shlex.quote(str(folder.absolute() / "systemd"))))
+    if timers:
+        click.echo(_TIMERS.format(units=shlex.quote(str(folder.absolute() / "systemd"))))
+    else:
+        click.echo(f"{greeting}\n{_ABOUT_TIMERS.format(site=site)}")
 
 
 def _add_missing_gitignore_rules(path: Path) -> None:

@@ -68,7 +68,8 @@ def test_a_site_has_every_example(made):
 
 
 def test_no_printed_command_deploys_without_a_question(made):
-    _, output = made
+    site, greeting = made
+    output = greeting + init("--timers", site)
     commands = re.findall(r"(?:pyinfra|mlrack) [^`\n]*", output)
     assert "mlrack deploy inventory/sandbox.py" in commands
     assert [command for command in commands if {"-y", "--yes"} & set(command.split())] == []
