@@ -7,6 +7,7 @@ import pytest
 
 from mlrack.masking.registry import REGISTERED
 from mlrack.suggestions import CHOSEN
+from tests.support import by_hand
 from tests.support.clusters import CHECKOUT, MIRROR, Sandboxes
 from tests.support.deploying import STANDINS, converge
 from tests.support.full_kubeflow import KUBEFLOW
@@ -173,6 +174,13 @@ def clone_lab(snapshot, upstream):
         return sandbox
 
     return clone
+
+
+@pytest.fixture(scope="session")
+def upstream_by_hand(snapshot, upstream):
+    """A snapshot of a cluster that got upstream's manifests with helm and kubectl."""
+    load = by_hand.from_mirror(upstream)
+    return snapshot("upstream-by-hand", lambda sandbox: by_hand.follow_the_recipe(sandbox, load))
 
 
 @pytest.fixture(scope="session")

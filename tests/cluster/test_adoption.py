@@ -54,12 +54,6 @@ def position(writes, pattern):
 
 
 @pytest.fixture(scope="module")
-def upstream_by_hand(snapshot, upstream):
-    load = by_hand.from_mirror(upstream)
-    return snapshot("upstream-by-hand", lambda sandbox: by_hand.follow_the_recipe(sandbox, load))
-
-
-@pytest.fixture(scope="module")
 def recipe(upstream_by_hand, new_module_sandbox, upstream):
     """Upstream's manifests by hand, refused, adopted, and upgraded. It notes what it sees."""
     sandbox = seen = new_module_sandbox(snapshot=upstream_by_hand)

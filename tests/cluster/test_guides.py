@@ -1,15 +1,9 @@
-"""The guides, followed as written on a sandbox.
+"""The guides, followed as written on a sandbox."""
 
-Each line of an `sh` block is run in a shell, and must exit with 0, or with what its comment says.
-A `python` block is added to the site's settings, and a `csv` or `yaml` block is saved as a file.
-A block whose first line is a comment with only a path is saved under that path instead.
-"""
-
+import json
 import os
 import re
 import shutil
-import subprocess
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -17,15 +11,14 @@ import pytest
 from mlrack.kube.objects import name_of
 from mlrack.sandbox.inventory import Node
 from mlrack.sources.tools import ensure_program
-from tests.support.deploying import BIN, ROOT, STANDINS, environment, finish, new_site
+from mlrack.yamlfile import read_documents
+from tests.support.deploying import BIN, ROOT, STANDINS, environment, new_site
+from tests.support.guides import Reader, steps
 
 #: One site goes through these in turn. The uninstall is in the last.
 STORY = ("install", "teams", "members", "term", "troubleshooting", "backup", "upgrade")
-#: By how the command starts, with the reason.
+#: The commands that the sandbox cannot run, by how they start, with the reason.
 LEFT_OUT = {
-    "python3 -m venv": "The tests' own environment is used.",
-    ". ~/.venvs/": "Likewise.",
-    "pip ": "It needs a package index. test_packaging.py installs the wheel.",
     "kubectl -n monitoring port-forward": "It needs a running Grafana, and never ends.",
     "mlrack usage": "It needs a running Prometheus.",
     "sudo ": "It would install timers in this machine's systemd.",
@@ -43,104 +36,30 @@ LEFT_OUT = {
     "(umask 077; ssh ": "Likewise.",
     "export KUBECONFIG=$PWD/admin.conf": "That file comes from a real host.",
 }
-#: These files are not saved, because the hosts that they name need SSH.
-UNSAVED = ("inventory/hosts.py", "~/.ssh/config")
 #: Where the sandbox differs from a real cluster.
 STATUSES = {
     "mlrack doctor --job first": (0, 2),  # The TrainJob gets no pods, which in time is a finding.
 }
-#: These guides need machines or software that the sandbox lacks. Other tests cover their steps.
-TESTED_ELSEWHERE = {
-    "cluster": "tests/lab",
-    "offline": "tests/lab and test_bundle_images.py",
-    "migrating": "test_adoption.py and test_init_from.py",
-}
-FILES = {"csv": "roster.csv", "yaml": "job.yaml"}
+#: These guides need real hosts, so tests/lab/test_guides.py follows them.
+ON_REAL_HOSTS = ("cluster", "offline")
 
 
-def steps(guide):
-    """(language, text) of each block, and of each line of an `sh` block.
-
-    "PAGE#Heading" stands for the part of that page from the heading to the next one.
-    """
-    name, _, heading = guide.partition("#")
-    page = (ROOT / "docs" / f"{name}.md").read_text()
-    if heading:
-        page = page.split(f"\n## {heading}\n")[1].partition("\n##")[0]
-    for language, block in re.findall(r"^ *```(\w*)\n(.*?)^ *```", page, re.M | re.S):
-        text = textwrap.dedent(block)
-        if language == "sh":
-            yield from ((language, line) for line in text.splitlines())
-        elif language not in ("", "text") or named_file(text):
-            yield language, text
-
-
-def named_file(text):
-    """The path that a block's first line gives as a comment, if any."""
-    found = re.match(r"# (\S*[./]\S*\w)\n", text)
-    return found and found[1]
-
-
-class Reader:
-    """Someone at a shell, whose folder and variables last from one command to the next."""
-
+class SandboxReader(Reader):
     def __init__(self, sandbox, mirror, home):
-        self.home = self.folder = home
         path = [BIN, Path(ensure_program("kubectl")).parent, os.environ["PATH"]]
-        self.login = environment(sandbox) | {
-            "HOME": str(home),
-            "PATH": os.pathsep.join(map(str, path)),
-            "KUBECONFIG": str(sandbox.kubeconfig),
-            "MLRACK_MIRROR": str(mirror),
-        }
-
-    def follow(self, guide, **files):
-        """Keywords name the file for a language's blocks, where the guide's text has another."""
-        self.variables = self.login
-        for language, text in steps(guide):
-            if name := language != "sh" and named_file(text):
-                if name not in UNSAVED:
-                    (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (self.folder / name).write_text(text)
-            elif language == "python":
-                self.add_settings(text)
-            elif language != "sh":
-                (self.folder / (FILES | files)[language]).write_text(text)
-            elif not text.startswith(tuple(LEFT_OUT)):
-                self.run(guide, text)
-
-    def add_settings(self, text):
-        with (self.folder / "group_data/all.py").open("a") as file:
-            file.write(text)
+        own = {"KUBECONFIG": str(sandbox.kubeconfig), "MLRACK_MIRROR": str(mirror)}
+        own["PATH"] = os.pathsep.join(map(str, path))
+        super().__init__(home, environment(sandbox) | own)
+        self.left_out |= LEFT_OUT
+        self.statuses |= STATUSES
 
     def use_standins(self, **data):
-        """They are quicker. Also a short wait, so that a test which hangs says why."""
+        """Use the tiny manifests, and a short wait, so that a test which hangs says why."""
         data |= {**STANDINS, "wait_timeout": 180}
         self.add_settings("".join(f"{key} = {value!r}\n" for key, value in data.items()))
 
-    def run(self, guide, line):
-        command, _, comment = (part.strip() for part in line.partition("  # "))
-        answer, state = self.home / "answer", self.home / "variables"
-        answer.write_text("\n" if command.startswith(("pyinfra", "mlrack deploy")) else "y\n")
-        script = f'set -o pipefail\n{line}\nstatus=$?\nenv -0 > "$0"\nexit $status'
-        with answer.open() as stdin:
-            shell = subprocess.Popen(
-                ["bash", "-c", script, state],
-                cwd=self.folder,
-                env=self.variables,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            done = finish(shell)
-        stated = re.match(r"Exits with (\d+)", comment)
-        expected = STATUSES.get(command, (int(stated[1]) if stated else 0,))
-        assert done.returncode in expected, f"docs/{guide}.md: {command}\n{done.output}"
-        self.variables = dict(pair.split("=", 1) for pair in state.read_text().split("\0")[:-1])
-        self.folder = Path(self.variables["PWD"])
-        if command == "cd site":
-            self.use_standins(stack_release="2026.03")  # So that there is an upgrade to follow.
+    def enter_new_site(self):
+        self.use_standins(stack_release="2026.03")  # So that there is an upgrade to follow.
 
 
 def member_of(administrator, sandbox, mirror):
@@ -148,14 +67,14 @@ def member_of(administrator, sandbox, mirror):
     site, home = administrator.folder, administrator.home / "member"
     shutil.copytree(site / "examples", home / "examples")
     shutil.copy(site / "kubeconfigs/you@example.com.kubeconfig", home)
-    return Reader(sandbox, mirror, home)
+    return SandboxReader(sandbox, mirror, home)
 
 
 @pytest.mark.quick
 def test_every_guide_is_followed():
     table = (ROOT / "README.md").read_text().partition("| Guide |")[2].partition("\n\n")[0]
     guides = re.findall(r"^\| \[.*?\]\(docs/(\S+)\.md\)", table, re.M)
-    assert set(guides) - set(TESTED_ELSEWHERE) == {"sandbox", *STORY}
+    assert set(guides) == {"sandbox", "migrating", *STORY, *ON_REAL_HOSTS}
 
 
 @pytest.mark.slow
@@ -168,7 +87,7 @@ def test_every_exception_is_used():
 @pytest.mark.slow
 def test_trying_it(new_sandbox, upstream, tmp_path):
     sandbox = new_sandbox()
-    reader = Reader(sandbox, upstream, tmp_path)
+    reader = SandboxReader(sandbox, upstream, tmp_path)
     del reader.login["KUBECONFIG"]  # The guide sets it.
     reader.folder = new_site(tmp_path)
     reader.use_standins()
@@ -179,7 +98,7 @@ def test_trying_it(new_sandbox, upstream, tmp_path):
 @pytest.fixture
 def administrator(deployed, upstream, tmp_path):
     """A reader in a site whose platform is installed."""
-    reader = Reader(deployed, upstream, tmp_path)
+    reader = SandboxReader(deployed, upstream, tmp_path)
     reader.folder = new_site(tmp_path)
     reader.use_standins()
     return reader
@@ -209,9 +128,36 @@ def test_a_reference_pages_first_example(administrator, example):
 
 
 @pytest.mark.slow
+def test_a_site_from_ansibles_inventory(sandbox, upstream, tmp_path):
+    groups = {"kube_control_plane": {"hosts": ["cp-1"]}, "kube_node": {"hosts": ["gpu-1"]}}
+    (tmp_path / "ansible.json").write_text(json.dumps({"_meta": {"hostvars": {}}, **groups}))
+
+    SandboxReader(sandbox, upstream, tmp_path).follow("migrating#Kubespray and DeepOps")
+
+    assert "gpu-1" in (tmp_path / "site/inventory/hosts.py").read_text()
+    assert not (tmp_path / "ansible.json").exists()
+
+
+@pytest.mark.slow
+def test_adopting_a_cluster_and_checking_an_old_job(
+    upstream_by_hand, new_sandbox, upstream, tmp_path
+):
+    reader = SandboxReader(new_sandbox(snapshot=upstream_by_hand), upstream, tmp_path)
+    reader.folder, reader.own_names = new_site(tmp_path), {"/srv/backups": "backups"}
+    (job,) = read_documents(ROOT / "examples/jobs/trainjob.yaml")
+    job["metadata"]["namespace"], job["spec"]["trainer"]["numProcPerNode"] = "ml-jobs", "1"
+    (reader.folder / "old-job.yaml").write_text(json.dumps(job))
+
+    for heading in ("1. See what mlrack finds", "3. Adopt", "Old job files"):
+        reader.follow(f"migrating#{heading}")
+
+    reader.run("migrating", "mlrack plan")  # It exits with 0 only if the deploy has converged.
+
+
+@pytest.mark.slow
 def test_from_the_install_to_the_uninstall(sandbox, upstream, tmp_path):
     sandbox.add_node("worker-1", Node())  # It takes the claims, so that gpu-2 can be retired.
-    reader = Reader(sandbox, upstream, tmp_path)
+    reader = SandboxReader(sandbox, upstream, tmp_path)
     for guide in STORY:
         if guide == "members":
             member_of(reader, sandbox, upstream).follow(guide)

@@ -6,8 +6,6 @@ import shutil
 import pytest
 
 from mlrack.backup.layout import ETCD, open_newest_backup
-from mlrack.paths import cache_dir
-from mlrack.sources.tools import ensure_program
 from mlrack.tasks.kubeadm.layout import PUSHED_BUNDLE
 from tests.support.lab_checks import (
     CONVERGED,
@@ -45,16 +43,13 @@ def bare_site(new_lab_site):
 
 def go_offline_with_a_bundle(site):
     """Write a bundle, and then take away the server that it came from, and mlrack's cache."""
-    cache = site.folder.parent / "home/cache"
-    ensure_program("crane")
-    cache.mkdir(parents=True, exist_ok=True)
-    (cache / "tools").symlink_to(cache_dir() / "tools")
+    site.share_the_tests_programs("crane")
     # The bundle gets local-path's manifest, and not its image.
     data = ("--data=local_path_enabled=true", "--data=excluded_images=nvcr.io/*,rancher/*")
     site.mlrack("bundle", "inventory", "bundle", "--images", f"--from={SERVER}", *data)
     site.write(mirror="bundle")
     site.close()
-    shutil.rmtree(cache)
+    shutil.rmtree(site.cache)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+from mlrack.paths import cache_dir
+from mlrack.sources.tools import ensure_program
 from tests.support.clusters import MIRROR
 from tests.support.deploying import BIN, new_site
 from tests.support.lab_hosts import BRIDGE, FILES
@@ -40,6 +42,8 @@ class LabSite:
 
     def __init__(self, lab, folder, versions=(NEWER,), **data):
         self.lab, self.folder = lab, new_site(folder)
+        #: mlrack's cache for this site.
+        self.cache = folder / "home/cache"
         #: Images that are added here replace the lab's own.
         self.downloads = Downloads(folder / "downloads")
         self.groups = {"control_plane": [], "workers": [], "gpu_nodes": []}
@@ -84,15 +88,26 @@ class LabSite:
             lines = (f"{key} = {value!r}\n" for key, value in values.items() if value is not None)
             (self.folder / file).write_text("".join(lines))
 
-    def start(self, *command):
-        """Start a command in the site, with both of its streams in `stdout`."""
+    def share_the_tests_programs(self, *names):
+        """Give the site's mlrack these programs, which it could not download from the bridge."""
+        for name in names:
+            ensure_program(name)
+        self.cache.mkdir(parents=True, exist_ok=True)
+        (self.cache / "tools").symlink_to(cache_dir() / "tools")
+
+    def environment(self):
         unset = ("KUBECONFIG", "MLRACK_MIRROR", "SSH_AUTH_SOCK")
         kept = {key: value for key, value in os.environ.items() if key not in unset}
-        own = {"MLRACK_HOME": str(self.folder.parent / "home"), "PYINFRA_PROGRESS": "off"}
+        own = {"MLRACK_HOME": str(self.cache.parent), "PYINFRA_PROGRESS": "off"}
+        own |= {"PATH": f"{BIN}{os.pathsep}{kept['PATH']}", "NO_COLOR": "1", "COLUMNS": "140"}
+        return kept | own | self.variables
+
+    def start(self, *command):
+        """Start a command in the site, with both of its streams in `stdout`."""
         return subprocess.Popen(
             self.lab.on_bridge(*command),
             cwd=self.folder,
-            env=kept | own | {"NO_COLOR": "1", "COLUMNS": "140"} | self.variables,
+            env=self.environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
