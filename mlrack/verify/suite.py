@@ -9,6 +9,7 @@ from typing import Any
 import click
 import pytest
 
+from mlrack.deploy import catalog
 from mlrack.errors import MlrackError
 from mlrack.interrupts import raise_in_main_greenlet, set_termination_handler
 from mlrack.run import Run
@@ -37,7 +38,7 @@ class Suite:
     def why_component_is_skipped(self, component: str) -> str:
         """Return why a deploy with these settings omits the component, or "" if it does not."""
         if not any(part.component.name == component for part in self.run.stack.parts):
-            return f"{component} is switched off"
+            return f"{catalog.declared[component].task_name} is switched off"
         if held := self.run.stack.held.get(component):
             return f"{component} is held: {held.note}"
         by = "`only`" if component in self.run.listed else "deploy.py"
