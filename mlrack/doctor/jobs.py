@@ -9,7 +9,7 @@ from mlrack.doctor.layout import concerns_platform
 from mlrack.doctor.registry import RankedRegistry
 from mlrack.doctor.snapshot import ClusterSnapshot, qualified_name
 from mlrack.kube.jobs import is_finished
-from mlrack.kube.objects import Obj, is_deleted, owner_refs
+from mlrack.kube.objects import Obj, creation_timestamp, is_deleted, owner_refs
 
 #: Seconds in which a new job's controllers should have acted.
 JUST_CREATED = 60
@@ -33,7 +33,7 @@ class Job:
 
     @property
     def is_new(self) -> bool:
-        return self.cluster.age(self.obj["metadata"]["creationTimestamp"]) < JUST_CREATED
+        return self.cluster.age(creation_timestamp(self.obj)) < JUST_CREATED
 
     @cached_property
     def job_and_descendants(self) -> list[Obj]:

@@ -9,7 +9,14 @@ from mlrack.doctor.layout import concerns_platform
 from mlrack.doctor.registry import RankedRegistry
 from mlrack.doctor.snapshot import ClusterSnapshot, qualified_name
 from mlrack.kube.jobs import is_finished, is_suspended
-from mlrack.kube.objects import Obj, condition, is_condition_true, namespace_of, owner_refs
+from mlrack.kube.objects import (
+    Obj,
+    condition,
+    creation_timestamp,
+    is_condition_true,
+    namespace_of,
+    owner_refs,
+)
 from mlrack.kube.pods import event_last_seen_time
 
 # Controllers differ in their event reason for a failed creation.
@@ -91,7 +98,7 @@ def _still_lacks_pods(cluster: ClusterSnapshot, obj: Obj, child_kind: str, refus
         return False
     uid = obj["metadata"]["uid"]
     return not any(
-        child["metadata"]["creationTimestamp"] > refused_at
+        creation_timestamp(child) > refused_at
         for child in cluster.list_or_empty_if_refused(child_kind)
         if any(o["uid"] == uid for o in owner_refs(child))
     )

@@ -13,6 +13,7 @@ from mlrack.kube.objects import (
     Obj,
     condition,
     containers,
+    creation_timestamp,
     dig,
     is_deleted,
     labels,
@@ -215,7 +216,7 @@ def controller_name_of(pod: Obj) -> str:
 
 def has_failed_recently(cluster: ClusterSnapshot, pod: Obj) -> bool:
     ends = [dig(status, "state", "terminated", "finishedAt") for status in container_statuses(pod)]
-    last = max(filter(None, ends), default=pod["metadata"]["creationTimestamp"])
+    last = max(filter(None, ends), default=creation_timestamp(pod))
     return cluster.age(last) < RECENT or qualified_name(pod) in cluster.focus
 
 
@@ -226,13 +227,13 @@ def _find_troubled_pods(cluster: ClusterSnapshot) -> Iterator[TroubledPod]:
     for pod in pods:
         if dig(pod, "status", "phase") != "Failed":
             owner = controller_name_of(pod)
-            newest[owner] = max(newest.get(owner, ""), pod["metadata"]["creationTimestamp"])
+            newest[owner] = max(newest.get(owner, ""), creation_timestamp(pod))
     for pod in pods:
         if is_deleted(pod) or not why_pod_is_not_ready(pod):
             continue
         if cluster.is_drained(pod["spec"].get("nodeName")):
             continue
-        replaced = newest.get(controller_name_of(pod), "") > pod["metadata"]["creationTimestamp"]
+        replaced = newest.get(controller_name_of(pod), "") > creation_timestamp(pod)
         if has_ended(pod) and (replaced or not has_failed_recently(cluster, pod)):
             continue
         if concerns_platform(cluster, pod) or any(test(pod) for test in WATCHED_POD_TESTS):

@@ -66,6 +66,11 @@ def namespace_of(obj: Obj) -> str:
     return str(obj["metadata"].get("namespace", ""))
 
 
+def creation_timestamp(obj: Obj) -> str:
+    """Return when the object was created, in a form whose order as text is its order in time."""
+    return str(obj["metadata"]["creationTimestamp"])
+
+
 def owner_refs(obj: Obj | None) -> list[Obj]:
     return list(dig(obj, "metadata", "ownerReferences", default=[]))
 

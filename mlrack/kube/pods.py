@@ -12,6 +12,7 @@ from mlrack.kube.objects import (
     Ref,
     condition,
     containers,
+    creation_timestamp,
     dig,
     is_condition_true,
     is_deleted,
@@ -30,7 +31,12 @@ _NEVER_STARTS = frozenset({"InvalidImageName", "ErrImageNeverPull"})
 _REFUSED_PULLS = {"ImageInspectError", "RegistryUnavailable", "SignatureValidationFailed"}
 PULL_FAILURES = _NEVER_STARTS | _REFUSED_PULLS | {"ErrImagePull", "ImagePullBackOff"}
 _DUMP_LINES = 2000
-_GO_DUMP = re.compile(r"^\n?goroutine \d.*:\n(.+\n\t.+\n)+|^(r\w+|[cfg]s) +0x\w+\n", re.MULTILINE)
+_GO_DUMP = re.compile(
+    r"^\n?goroutine \d.*:\n(.+\n\t.+\n)+"  # The runtime prints each goroutine's stack.
+    r"|^(r\w+|[cfg]s) +0x\w+\n"  # It prints the registers too.
+    r'|,"stacktrace":"([^"\\\n]|\\.)*"',  # A JSON logger adds a stack to each error's line.
+    re.MULTILINE,
+)
 # Any other pull failure may be a temporary network fault.
 _NO_SUCH_IMAGE = re.compile(
     r"not found|manifest unknown|unauthorized|access denied|does not exist|short.name", re.I
@@ -45,7 +51,7 @@ def pods_of(client: Client, workload: Obj) -> list[Obj]:
     wanted = ",".join(f"{key}={value}" for key, value in selector.items())
     pods = client.list("v1", "Pod", workload["metadata"]["namespace"], labels=wanted)
     present = [pod for pod in pods if not is_deleted(pod)]
-    return sorted(present, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True)
+    return sorted(present, key=creation_timestamp, reverse=True)
 
 
 def deployment_restart_function(
@@ -183,7 +189,7 @@ def log_lines(text: str) -> list[str]:
 
 def event_last_seen_time(event: Obj) -> str:
     times = (dig(event, "series", "lastObservedTime"), event.get("lastTimestamp"))
-    return str(next(filter(None, times), event["metadata"]["creationTimestamp"]))
+    return str(next(filter(None, times), creation_timestamp(event)))
 
 
 def _with_masked_detail(pod: Obj, text: str, detail: str | None) -> str:

@@ -18,7 +18,7 @@ from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.discovery import ApiResource
 from mlrack.kube.names import COMPONENT, WORKLOADS
-from mlrack.kube.objects import Obj, Ref, dig, is_deleted, labels, object_stub
+from mlrack.kube.objects import Obj, Ref, creation_timestamp, dig, is_deleted, labels, object_stub
 from mlrack.kube.ownership import was_applied_by_mlrack
 from mlrack.kube.parallel import parallel_map
 
@@ -122,7 +122,7 @@ def _rebuild_record_from_labels(client: Client) -> InstallRecord:
     ]
     components: dict[str, InstallRecordEntry] = {}
     for obj in sorted(
-        ours, key=lambda obj: (apply_order_rank(Ref.of(obj)), obj["metadata"]["creationTimestamp"])
+        ours, key=lambda obj: (apply_order_rank(Ref.of(obj)), creation_timestamp(obj))
     ):
         components.setdefault(labels(obj)[COMPONENT], InstallRecordEntry()).objects.append(
             Ref.of(obj)

@@ -12,6 +12,7 @@ from mlrack.kube.nodes import drain_state
 from mlrack.kube.objects import (
     Obj,
     condition,
+    creation_timestamp,
     dig,
     is_condition_true,
     labels,
@@ -168,7 +169,7 @@ def _queued_workload_rows(
         if not is_condition_true(w, "QuotaReserved") and w["spec"].get("active")
     ]
     waiting.sort(
-        key=lambda each: (-dig(each, "spec", "priority", default=0), _creation_timestamp(each))
+        key=lambda each: (-dig(each, "spec", "priority", default=0), creation_timestamp(each))
     )
     places = Counter[str]()
     for workload in waiting:
@@ -188,7 +189,7 @@ def _queued_workload_rows(
             "queue": queue or spec.get("queueName"),
             "place": places[queue] if is_known else None,
             "gpus": sum(count * held.total() for count, held in sizes),
-            "since": _creation_timestamp(workload),
+            "since": creation_timestamp(workload),
             "reason": "its queue is closed" if queue in closed else _simplify_kueue_message(said),
         }
 
@@ -201,13 +202,9 @@ def _unscheduled_pod_rows(pods: list[Obj]) -> Iterator[Obj]:
                 "queue": None,
                 "place": None,
                 "gpus": gpus_requested_by_pod(pod["spec"]).total(),
-                "since": _creation_timestamp(pod),
+                "since": creation_timestamp(pod),
                 "reason": condition(pod, "PodScheduled").get("message") or "not scheduled yet",
             }
-
-
-def _creation_timestamp(obj: Obj) -> str:
-    return str(obj["metadata"]["creationTimestamp"])
 
 
 def _simplify_kueue_message(message: str) -> str:

@@ -16,7 +16,7 @@ from mlrack.kube.api.transport import ApiError
 from mlrack.kube.changes import Change
 from mlrack.kube.client import Client
 from mlrack.kube.names import COMPONENT, WORKLOADS
-from mlrack.kube.objects import Obj, Ref, object_stub
+from mlrack.kube.objects import Obj, Ref, creation_timestamp, object_stub
 from mlrack.kube.prune import RemovalPlan
 from mlrack.kube.wait import Gate, PendingReason
 from mlrack.site import Site
@@ -122,9 +122,7 @@ def _refuse_new_objects(
     `also_pods_and_jobs`, Pods and batch Jobs are refused too if they use a GPU, a queue or a claim.
     """
     client, resources = site.cluster, sorted(resources)
-    now = client.create(_dry_run_config_map(f"{NAME}-clock"), dry_run=True)["metadata"][
-        "creationTimestamp"
-    ]
+    now = creation_timestamp(client.create(_dry_run_config_map(f"{NAME}-clock"), dry_run=True))
     until = f"{datetime.fromisoformat(now) + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%SZ}"
     message = (
         f"mlrack is {activity}. Submit this again in a few minutes, or by {until} at the latest."

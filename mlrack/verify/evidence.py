@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from mlrack.errors import MlrackError
 from mlrack.kube.client import Client
-from mlrack.kube.objects import Obj, Ref, dig, name_of, namespace_of, of_kind
+from mlrack.kube.objects import Obj, Ref, creation_timestamp, dig, name_of, namespace_of, of_kind
 from mlrack.kube.pod_faults import CANNOT_BE_MADE
 from mlrack.kube.pods import container_statuses, why_pod_is_not_ready, why_waiting
 from mlrack.masking import mask_message
@@ -25,7 +25,7 @@ def events_of(client: Client, objects: Iterable[Obj]) -> list[Obj]:
         if (event["involvedObject"].get("kind"), namespace, event["involvedObject"].get("name"))
         in refs
     ]
-    return sorted(events, key=lambda event: event["metadata"]["creationTimestamp"])
+    return sorted(events, key=creation_timestamp)
 
 
 def why_pod_cannot_start(client: Client, pod: Obj) -> str:

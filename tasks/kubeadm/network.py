@@ -7,7 +7,15 @@ from mlrack.errors import Problem
 from mlrack.kube.changes import Change
 from mlrack.kube.gates import WorkloadReadyGate
 from mlrack.kube.nodes import drain_state, taints
-from mlrack.kube.objects import Obj, Ref, is_condition_true, is_deleted, labels, name_of
+from mlrack.kube.objects import (
+    Obj,
+    Ref,
+    creation_timestamp,
+    is_condition_true,
+    is_deleted,
+    labels,
+    name_of,
+)
 from mlrack.kube.wait import Gate
 from mlrack.stack import order
 from mlrack.stack.pruning import PruneStep
@@ -102,7 +110,7 @@ def _plan_dns_pod_spread(run: ClusterRun) -> Iterator[PlannedWork]:
 
 
 def _last_creation(objects: Iterable[Obj]) -> str:
-    return max(str(obj["metadata"]["creationTimestamp"]) for obj in objects)
+    return max(map(creation_timestamp, objects))
 
 
 def _dns_gates(run: ClusterRun) -> list[Gate]:

@@ -17,6 +17,7 @@ from mlrack.kube.objects import (
     Obj,
     Ref,
     annotations,
+    creation_timestamp,
     dig,
     ensure_dict,
     is_deleted,
@@ -133,7 +134,7 @@ def stale_team_secret_deletions(site: Site) -> Iterator[ObjectEdit]:
     """
     born = dig(volume_claim_of(site, SEAWEEDFS), "metadata", "creationTimestamp", default="")
     for secret in _team_object_store_secrets(site.cluster):
-        if secret["metadata"]["creationTimestamp"] < born:
+        if creation_timestamp(secret) < born:
             yield deletion_edit(site, secret, "the object store is newer, and makes new ones")
 
 

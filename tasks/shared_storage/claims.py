@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mlrack.kube.objects import Obj, dig, is_deleted, name_of, namespace_of
+from mlrack.kube.objects import Obj, creation_timestamp, dig, is_deleted, name_of, namespace_of
 from mlrack.kube.ownership import is_managed_by_mlrack
 from mlrack.settings.storage import NfsFolder, SharedStorage
 from mlrack.settings.team_checks import namespaces_with_shared_claim
@@ -91,7 +91,7 @@ def _retained_volume_name(site: Site, reserved_volumes: list[Obj], is_team: bool
         and not is_deleted(volume)
         and not (is_team and is_from_earlier_namespace(site, volume))
     ]
-    return name_of(max(usable, key=_creation_timestamp)) if usable else ""
+    return name_of(max(usable, key=creation_timestamp)) if usable else ""
 
 
 def is_from_earlier_namespace(site: Site, volume: Obj) -> bool:
@@ -100,12 +100,8 @@ def is_from_earlier_namespace(site: Site, volume: Obj) -> bool:
     An administrator hands such a volume over by clearing the UID in its `claimRef`.
     """
     namespace = site.namespaces.get(claim_namespace_and_name(volume)[0])
-    is_older = namespace is None or _creation_timestamp(volume) < _creation_timestamp(namespace)
+    is_older = namespace is None or creation_timestamp(volume) < creation_timestamp(namespace)
     return is_older and bool(dig(volume, "spec", "claimRef", "uid"))
-
-
-def _creation_timestamp(obj: Obj) -> str:
-    return str(obj["metadata"]["creationTimestamp"])
 
 
 def dataset_claims(site: Site) -> Iterator[SharedStorageClaim]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.kinds import declare_kinds
 from mlrack.doctor.snapshot import ClusterSnapshot, qualified_name
-from mlrack.kube.objects import annotations, dig, name_of
+from mlrack.kube.objects import annotations, creation_timestamp, dig, name_of
 from mlrack.tasks.common.apis import KUBEFLOW_GROUP
 from mlrack.tasks.common.pod_network import RESULTS, why_policies_are_ignored
 
@@ -44,7 +44,7 @@ def profile_failed(cluster: ClusterSnapshot) -> Iterator[Finding]:
                     "annotate", "--overwrite", "namespace", name_of(profile), f"owner={owner}"
                 ),
             )
-        elif not namespace and cluster.age(profile["metadata"]["creationTimestamp"]) > 60:
+        elif not namespace and cluster.age(creation_timestamp(profile)) > 60:
             yield Finding(
                 qualified_name(profile),
                 "The Profile controller has not made its namespace.",

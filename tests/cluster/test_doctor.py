@@ -281,6 +281,7 @@ FILES = [
         change("Queue", "training-queue", {"spec": {"capability": {"cpu": "100m"}}}),
     ),
     ("file-nodes", "5 of nvidia.com/gpu; gpu-1 has 4", asking(**{GPU: 5})),
+    ("file-queue file-nodes", "cluster has amd.com/gpu", asking(**{"amd.com/gpu": 1})),
     ("file-nodes", "selects room=a", pod_patch(nodeSelector={"room": "a"})),
     ("file-nodes", "gpu-1 has lab:NoSchedule", None, tainted),
     ("file-pods", '"nobody" not found', pod_patch(serviceAccountName="nobody")),

@@ -146,6 +146,14 @@ def test_a_go_programs_last_words_are_not_lost_behind_its_stack_dump(sandbox, ou
     assert "| F1227 main.go:236] Failed to load samples" in outcome(gpus(sandbox))[1]
 
 
+def test_a_json_logs_error_is_not_lost_behind_its_stack_trace(sandbox, outcome):
+    stack = r"main.main\n\tmain.go:412\n" * 20
+    log = f'{{"level":"error","error":"leader election lost","stacktrace":"{stack}"}}\n'
+    break_pods(sandbox, {}, policy_error="down", logs={"gpu-operator": log})
+
+    assert '| {"level":"error","error":"leader election lost"}' in outcome(gpus(sandbox))[1]
+
+
 def test_failures_that_pass_do_not_add_up(sandbox, outcome):
     break_pods(sandbox, {DRIVER: "ContainerCreating"})
     client, gate = sandbox.client(), gpus(sandbox)

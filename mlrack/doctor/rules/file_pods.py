@@ -140,6 +140,10 @@ def _why_pods_fit_no_node(
         evidence = [f"{pods.name} has {pods.size} pods; {sum(places.values())} would fit"]
         cause = "Even idle, the nodes could not hold all its pods at once."
         return cause, evidence, "Ask for less."
+    if absent := [k for k in asked if not any(_node_capacity(n, asked)[k] for n in nodes)]:
+        evidence = [f"it requests {name}" for name in absent]
+        remedy = "Remove that request to run without it, or ask the administrator."
+        return f"No node of this cluster has {' or '.join(absent)}.", evidence, remedy
     closest = min(
         room,
         key=lambda name: (

@@ -8,7 +8,7 @@ from mlrack.doctor.jobs import JUST_CREATED, Job, top_level_jobs, unfinished_job
 from mlrack.doctor.snapshot import ClusterSnapshot
 from mlrack.doctor.troubled_pods import RECENT
 from mlrack.kube.jobs import is_suspended
-from mlrack.kube.objects import condition, dig, is_condition_true
+from mlrack.kube.objects import condition, creation_timestamp, dig, is_condition_true
 
 
 @rule("job-failed", rank=1535, for_members=True)
@@ -44,7 +44,7 @@ def find_jobs_without_pods(cluster: ClusterSnapshot) -> Iterator[Finding]:
             yield Finding(
                 job.subject,
                 "Its controller has made no pod for it.",
-                warnings[:2] or [f"created at {job.obj['metadata']['creationTimestamp']}"],
+                warnings[:2] or [f"created at {creation_timestamp(job.obj)}"],
                 "Its events, or its controller's log, should say why.",
                 cluster.kubectl("describe", on=job.obj),
                 needs=[

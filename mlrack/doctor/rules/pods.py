@@ -13,7 +13,7 @@ from mlrack.doctor.troubled_pods import (
     pods_with_matching_messages,
     troubled_pods,
 )
-from mlrack.kube.objects import dig, namespace_of
+from mlrack.kube.objects import creation_timestamp, dig, namespace_of
 from mlrack.kube.pods import PULL_FAILURES, has_ended
 
 #: Seconds that a pod may stay unready without an error before it is reported as stuck.
@@ -229,7 +229,7 @@ def find_stuck_pods(cluster: ClusterSnapshot) -> Iterator[Finding]:
             continue
         conditions = dig(troubled.pod, "status", "conditions") or []
         changes = [found.get("lastTransitionTime") for found in conditions]
-        since = max(filter(None, changes), default=troubled.pod["metadata"]["creationTimestamp"])
+        since = max(filter(None, changes), default=creation_timestamp(troubled.pod))
         # Pulling a large image can take any time, and the kubelet gives no warning meanwhile.
         pending = dig(troubled.pod, "status", "phase") == "Pending"
         pulling = pending and troubled.node and not troubled.warnings

@@ -7,7 +7,7 @@ from mlrack.doctor.finding import Finding, rule
 from mlrack.doctor.layout import pending_claims
 from mlrack.doctor.snapshot import ClusterSnapshot, qualified_name
 from mlrack.doctor.troubled_pods import pods_with_matching_messages
-from mlrack.kube.objects import Obj, Ref, annotations, dig, name_of
+from mlrack.kube.objects import Obj, Ref, annotations, creation_timestamp, dig, name_of
 
 
 @rule("storage-class-missing", rank=705, for_members=True)
@@ -56,7 +56,7 @@ def find_unbound_claims(cluster: ClusterSnapshot) -> Iterator[Finding]:
         node = annotations(claim).get("volume.kubernetes.io/selected-node")
         said = [f"{e.get('reason')}: {e.get('message')}" for e in cluster.events(claim)[:1]]
         # A claim with no selected node and no warning is only waiting for its first pod.
-        if said or (node and cluster.age(claim["metadata"]["creationTimestamp"]) > 300):
+        if said or (node and cluster.age(creation_timestamp(claim)) > 300):
             yield Finding(
                 qualified_name(claim),
                 "No volume has been made for it.",

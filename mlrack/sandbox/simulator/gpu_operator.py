@@ -7,6 +7,7 @@ from mlrack.kube.nodes import SIMULATED_GPUS
 from mlrack.kube.objects import (
     Obj,
     annotations,
+    creation_timestamp,
     dig,
     ensure_dict,
     is_deleted,
@@ -70,7 +71,7 @@ def simulate_gpu_operator(world: SimulatedCluster) -> None:
     if not world.synced("ClusterPolicy", "NVIDIADriver"):
         return
     policies = [policy for policy in world.all("ClusterPolicy") if not is_deleted(policy)]
-    policy = min(policies, key=lambda found: found["metadata"]["creationTimestamp"], default=None)
+    policy = min(policies, key=creation_timestamp, default=None)
     operator = world.ready_pod_of_deployment("gpu-operator")
     _delete_orphaned_operands(world)
     operands: dict[str, dict[str, Obj]] = {}

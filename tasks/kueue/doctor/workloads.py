@@ -15,6 +15,7 @@ from mlrack.kube.jobs import is_finished, is_suspended
 from mlrack.kube.objects import (
     Obj,
     condition,
+    creation_timestamp,
     dig,
     is_condition_true,
     labels,
@@ -115,7 +116,7 @@ def job_not_queued(cluster: ClusterSnapshot) -> Iterator[Finding]:
             if job.is_new
             else "Kueue has made no Workload for it, so it "
             + ("stays suspended." if is_suspended(job.obj) else "bypasses the quota."),
-            [f"created at {job.obj['metadata']['creationTimestamp']} for the queue {queue}"],
+            [f"created at {creation_timestamp(job.obj)} for the queue {queue}"],
             "Look again in a minute." if job.is_new else "Kueue's log should say why.",
             cluster.kubectl("describe", on=job.obj)
             if job.is_new
@@ -204,7 +205,7 @@ def _is_waiting_normally(waiting: _PendingWorkload) -> bool:
         )
     # In a StrictFIFO queue, Kueue looks only at the first Workload.
     strict = dig(waiting.cluster_queue, "spec", "queueingStrategy") == "StrictFIFO"
-    created = waiting.workload["metadata"]["creationTimestamp"]
+    created = creation_timestamp(waiting.workload)
     return strict or waiting.cluster.age(created) < JUST_CREATED
 
 

@@ -13,7 +13,16 @@ from mlrack.doctor.snapshot import ClusterSnapshot, qualified_name
 from mlrack.doctor.trials import is_object_in_job_file, jobs_in_file
 from mlrack.kube.amounts import parse_resource_amounts
 from mlrack.kube.jobs import is_suspended
-from mlrack.kube.objects import Obj, annotations, condition, dig, name_of, namespace_of, owner_refs
+from mlrack.kube.objects import (
+    Obj,
+    annotations,
+    condition,
+    creation_timestamp,
+    dig,
+    name_of,
+    namespace_of,
+    owner_refs,
+)
 from mlrack.kube.pods import has_ended
 from mlrack.tasks.common.apis import POD_GROUP
 from mlrack.tasks.common.gangs import uses_volcano, volcano_queue_of
@@ -141,7 +150,7 @@ def gang_waiting(cluster: ClusterSnapshot) -> Iterator[Finding]:
         least = dig(group, "spec", "minMember", default=0)
         said = condition(group, "Unschedulable").get("message", "")
         evidence = [f"minMember is {least}, and it has {len(pods)} pods", said]
-        old = cluster.age(group["metadata"]["creationTimestamp"]) > JUST_CREATED
+        old = cluster.age(creation_timestamp(group)) > JUST_CREATED
         # Volcano's own jobs get their pods only once the queue has room.
         early = not pods and dig(group, "status", "phase") == "Pending"
         if len(pods) < least and (old or said) and not early:
