@@ -55,6 +55,14 @@ def test_a_kill_at_each_step_is_finished_by_the_next_run(site):
     assert_converged(site, HOSTS[:4])
 
 
+def assert_neighbours_unlearn_a_wrong_mac(lab):
+    """The bridge sends nothing to the address, so only its holder's announcement can correct it."""
+    wrong, entry = "02:00:00:00:00:01", [SPARE_ADDRESS, "dev", "br0"]
+    for _ in range(3):  # keepalived announces twice in any case, when it takes the address.
+        lab.run(["ip", "neighbour", "replace", *entry, "lladdr", wrong, "nud", "stale"], check=True)
+        until(lambda: wrong not in lab.run(["ip", "neighbour", "show", *entry]).stdout)
+
+
 def test_a_node_joins_after_the_loss_of_the_host_that_holds_the_address(site):
     lab = site.lab
     [holder] = [host for host in HEADS if SPARE_ADDRESS in lab.sh(host, "ip address")]
@@ -71,6 +79,8 @@ def test_a_node_joins_after_the_loss_of_the_host_that_holds_the_address(site):
     assert "needs every control plane" in words(refused)
 
     lab.mend(holder)
+    until(lambda: SPARE_ADDRESS not in lab.sh(holder, "ip address"))
+    assert_neighbours_unlearn_a_wrong_mac(lab)
     until(lambda: list(ready_nodes(site, on=other)) == HOSTS)
     until(lambda: site.kubectl(*write, on=holder, check=False))
     assert_traffic(site, "h4", ["h5"])
