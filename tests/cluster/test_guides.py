@@ -143,7 +143,7 @@ def test_adopting_a_cluster_and_checking_an_old_job(
     upstream_by_hand, new_sandbox, upstream, tmp_path
 ):
     reader = SandboxReader(new_sandbox(snapshot=upstream_by_hand), upstream, tmp_path)
-    reader.folder, reader.own_names = new_site(tmp_path), {"/srv/backups": "backups"}
+    reader.folder, reader.own_names = new_site(tmp_path), {'"/srv/backups"': "None"}
     (job,) = read_documents(ROOT / "examples/jobs/trainjob.yaml")
     job["metadata"]["namespace"], job["spec"]["trainer"]["numProcPerNode"] = "ml-jobs", "1"
     (reader.folder / "old-job.yaml").write_text(json.dumps(job))
