@@ -35,14 +35,12 @@ class PythonCallCommand(PyinfraCommand):
             self._function()
         except MlrackError as error:
             findings = ""
-            if run:
-                on_cluster = current_operation_hash(host) in run.cluster_operations
-                run.failures.setdefault("" if on_cluster else host.name, error)
-                findings = (
-                    _doctor_findings_text(run)
-                    if on_cluster and host is run.cluster_operations_host
-                    else ""
-                )
+            if run and current_operation_hash(host) in run.cluster_operations:
+                run.record_cluster_failure(error)
+                if host is run.cluster_operations_host:
+                    findings = _doctor_findings_text(run)
+            elif run:
+                run.failures.setdefault(host.name, error)
             own = [(line, is_quoted_log_line(line)) for line in str(error).rstrip().splitlines()]
             for line, is_detail in [*own, *((line, True) for line in findings.splitlines())]:
                 # Notifications ignore detail lines when they decide whether a failure is new.

@@ -144,6 +144,12 @@ class Run(BaseStateCallback):
                 context = click.get_current_context(silent=True)
                 self.cluster_lock.has_paused |= not (context and context.params.get("yes"))
 
+    def record_cluster_failure(self, error: MlrackError) -> None:
+        """Record that an operation on the cluster has failed, which ends the run on every host."""
+        self.failures.setdefault("", error)
+        # Without -y, pyinfra would ask whether to go on with the other hosts.
+        self.state.should_raise_failed_hosts = None
+
     def close(self, error: str = "") -> None:
         """Record the run's outcome in the history, and release the lock.
 

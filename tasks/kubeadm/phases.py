@@ -111,5 +111,6 @@ def _phase_operation(
     except MlrackError as error:
         yield command_that_raises(error)
     finally:
-        if not (node or has_ended):  # The run stops every host at the end of this operation.
-            run.failures[""] = run.failures.get(host.name) or MlrackError("A phase has failed.")
+        if not (node or has_ended):
+            cause = run.failures.get(host.name) or MlrackError("A phase has failed.")
+            run.record_cluster_failure(cause)

@@ -210,17 +210,20 @@ def test_a_wrong_deploy_file_fails_before_any_write(site, text, words):
     assert all("mlrack-history" in write for write in mlrack_writes(site.sandbox)[len(before) :])
 
 
-def test_a_failure_ends_every_host_and_the_verdict_names_its_cause(site):
+@pytest.mark.parametrize("answer", ['"$@" -y', 'echo | "$@"'])
+def test_a_failure_ends_every_host_and_the_verdict_names_its_cause(site, answer):
     site.write(f"{HEAD}\nkueue.install()\nserver.shell(name='Later', commands='true')")
     site.sandbox.set_faults(pods={"kueue": "ImagePullBackOff"})
     eventually(lambda: "ImagePullBackOff" in str(site.client.list("v1", "Pod", "kueue-system")))
     site.scale(*KUEUE)
 
-    output = site.deploy(status=1, wait_timeout=2)
+    done = site.run("sh", "-c", answer, "sh", BIN / "mlrack", "deploy", wait_timeout=2)
+    output = done.output
     site.sandbox.set_faults()
     site.write(site.shipped)
     site.deploy()
 
+    assert done.returncode == 1 and "continue?" not in output
     assert "Later" not in started(output)
     assert f"Changed:\n  kueue: change Deployment/{'/'.join(KUEUE)}\n" in output
     assert re.search(r"\nFailed: Kueue\. Timed out .*\n.*mlrack doctor.*\n$", output), output
