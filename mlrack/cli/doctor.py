@@ -75,7 +75,10 @@ def command(
                     if job is None
                     else examine_job(snapshot, job, namespace)
                 )
-            is_sandbox = job and any(map(is_simulated, snapshot.list_or_empty_if_refused("Node")))
+            # What the sandbox does not simulate would otherwise pass for a fault.
+            is_sandbox = (job or (is_whole and report.findings)) and any(
+                map(is_simulated, snapshot.list_or_empty_if_refused("Node"))
+            )
             if target:
                 write_archive(snapshot, report, target)
                 click.echo(f"Wrote {target}. Look through it before you pass it on.", err=True)

@@ -89,7 +89,8 @@ def command(
             err=True,
         )
     if issued and kubeconfigs.is_loopback(cluster["server"]):
-        click.echo("Only this machine reaches that address. For others, give --server.", err=True)
+        remedy = "For others, set members_server or give --server."
+        click.echo(f"Only this machine reaches that address. {remedy}", err=True)
     if unfit:
         lines = (f"No kubeconfig for {name}: {reason}." for name, reason in unfit.items())
         raise MlrackError("\n".join(lines), "Give them another user name in `teams` or the roster.")

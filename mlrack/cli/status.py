@@ -44,14 +44,18 @@ def command(
         click.echo(
             f"\nThese queues are closed, so they accept jobs and start none: {short_list(closed)}."
         )
-    team = status["namespace"]
+    team, hidden = status["namespace"], status["hidden"]
+    if hidden:
+        where = f" in {team}" if team else ""
+        click.echo(
+            f"\nThis is incomplete: you may not see {', '.join(hidden)}{where}. "
+            "Choose your own team with -n TEAM, or ask your administrator for access."
+        )
+        return
     if not status["waiting"]:
         click.echo(f"\nNo job of {team} waits." if team else "\nNo job waits.")
     if team:
-        hidden = f" You may not see {', '.join(status['hidden'])}." if status["hidden"] else ""
-        click.echo(
-            f"\nThese are the jobs of {team}. If you have another team, add -n TEAM.{hidden}"
-        )
+        click.echo(f"\nThese are the jobs of {team}. If you have another team, add -n TEAM.")
 
 
 def _gpu_summary_line(nodes: list[Obj]) -> str:

@@ -82,10 +82,13 @@ def _find_job_by_name(cluster: ClusterSnapshot, text: str, namespace: str | None
         choices = (f"{each.lower()}/{name} -n {namespace_of(obj)}" for each, obj in named)
         raise MlrackError(f"Several jobs are named {name}.", f"Say which: {', '.join(choices)}.")
     if not named:
-        where = f"in {namespace}" if namespace else "in any namespace"
+        searched = cluster.namespace if cluster.is_limited_to_one_namespace else namespace
+        where = f"in {searched}" if searched else "in any namespace"
         if cluster.unchecked:
-            cause = f"Found no job {name!r} {where}: {cluster.unchecked[0]}"
-            raise MlrackError(cause, "Name its namespace with --namespace.")
+            raise MlrackError(
+                f"Could not look for the job {name!r} {where}: {cluster.unchecked[0]}",
+                "If it is in another team, add -n TEAM. If not, ask your administrator for access.",
+            )
         names = sorted({name_of(obj) for _, obj in known})[:200]
         remedy = did_you_mean(name, names) if names else ""
         raise MlrackError(f"There is no job {name!r} {where}.", remedy)

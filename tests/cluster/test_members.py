@@ -288,6 +288,16 @@ def test_status_and_doctor_tell_a_member_why_a_job_waits(lab):
     assert why.returncode == 0 and "[waiting-for-quota]" in why.stdout, why.stdout + why.stderr
 
 
+def test_status_and_doctor_say_when_a_member_has_no_rights_in_a_team(lab):
+    screen = run_as(lab, file_of(lab, FIRST), "status", "-n", "vision").stdout
+    refused = run_as(lab, file_of(lab, FIRST), "doctor", "--job", "unqueued", "-n", "vision")
+    misspelt = run_as(lab, file_of(lab, FIRST), "doctor", "--job", "wating-0")
+
+    assert "you may not see Pod, Workload" in screen and "No job" not in screen
+    assert "Could not look for the job 'unqueued' in vision" in refused.stderr
+    assert "There is no job 'wating-0' in course" in misspelt.stderr
+
+
 def test_doctor_checks_a_file_with_a_members_rights(lab):
     good = run_as(lab, file_of(lab, FIRST), "doctor", "--file", EXAMPLE)
     assert (good.returncode, good.stdout) == (0, "No finding.\n"), good.stdout + good.stderr

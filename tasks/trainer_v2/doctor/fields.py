@@ -11,6 +11,7 @@ from mlrack.kube.objects import Obj, dig
 
 _PATCH = "spec.runtimePatches[].trainingRuntimeSpec.template"
 _POD_PATCH = f"{_PATCH}.spec.replicatedJobs[].template.spec.template"
+_POD_OVERRIDE = "[{targetJobs: [{name: node}], spec: THE_INNERMOST_SPEC}]"
 #: The replacement of each field, by kind. Whether a field is wrong depends on the release, so the
 #: API server decides.
 _REPLACED = {
@@ -19,7 +20,7 @@ _REPLACED = {
         "spec.labels": f"{_PATCH}.metadata.labels",
         "spec.podSpecOverrides": f"{_POD_PATCH} (in Trainer 2.1: spec.podTemplateOverrides)",
         "spec.podTemplateOverrides": _POD_PATCH,
-        "spec.runtimePatches": "spec.podTemplateOverrides",
+        "spec.runtimePatches": f"spec.podTemplateOverrides, as {_POD_OVERRIDE}",
         "spec.datasetConfig": "spec.initializer.dataset",
         "spec.modelConfig": "spec.initializer.model",
     },
