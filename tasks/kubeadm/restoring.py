@@ -10,6 +10,8 @@ import yaml
 
 from mlrack.facts.shell import run_as_root
 from mlrack.kube.changes import Change
+from mlrack.kube.client import Client
+from mlrack.kube.history import add_run_to_history, read_history
 from mlrack.kube.nodes import is_control_plane
 from mlrack.kube.objects import name_of
 from mlrack.templating import render_objects
@@ -77,7 +79,7 @@ def recovering_host(run: ClusterRun) -> ClusterHost | None:
 
 def plan_recovery_end(run: ClusterRun) -> Iterator[PlannedWork]:
     if node := recovering_host(run):
-        note = "delete the other control planes' Nodes, which the backup still has"
+        note = "delete any other control plane that the backup still has"
         change = Change("change", "the list of nodes", note=note)
         yield PlannedWork([change], call_as_commands(_end_recovery, run, node))
 
@@ -92,5 +94,13 @@ def _end_recovery(run: ClusterRun, node: ClusterHost) -> None:
         # It has joined since the backup, and a kubelet registers its node only when it starts.
         if other.facts.is_member and not client.get("v1", "Node", other.name):
             other.run("restart the kubelet", "systemctl restart kubelet")
+    _record_that_the_backup_succeeded(client)
     node.run("delete the staged backup", 'rm -rf "$1"', RECOVERY)
     run.refresh_facts(node)
+
+
+def _record_that_the_backup_succeeded(client: Client) -> None:
+    """Finish the backup's entry in the history, which its own snapshot shows as still running."""
+    restored = [entry for entry in read_history(client) if entry["command"] != "cluster"]
+    if restored and restored[-1]["command"] == "backup":
+        add_run_to_history(client, restored[-1] | {"success": True})

@@ -85,6 +85,7 @@ def test_a_backup_brings_back_a_cluster_that_has_lost_every_control_plane(site):
     until(lambda: site.kubectl(*fetch, check=False) == "alive")
     assert container_of(site, "train") == job
     assert CONVERGED in site.cluster().stdout
+    assert "backup succeeded" in words(site.mlrack("history"))
 
 
 def test_a_killed_reset_is_finished_and_spares_a_mounted_share(site):
