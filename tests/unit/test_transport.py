@@ -14,6 +14,9 @@ from mlrack.kube.client import Client
 from mlrack.operations.drain import evict
 
 DROP = None
+DENIED = (403, 'pods "dns" is forbidden: User "admin" cannot create resource "pods/eviction"')
+#: The answers to a request for the version, before and after a server has read its roles.
+STARTING, STARTED = (403, 'forbidden: User "admin" cannot get path "/version"'), (200, "1.34")
 
 
 @pytest.fixture
@@ -49,7 +52,7 @@ def test_a_transient_failure_is_tried_again(server):
 
 
 def test_an_eviction_that_meets_a_restarting_server_is_refused_only_for_now(server):
-    server.answers = [DROP, (201, "evicted"), (403, "cannot evict"), (403, "cannot get /version")]
+    server.answers = [DROP, (201, "evicted"), DENIED, STARTING]
     client = Client(server.transport.connection)
     pod = {"apiVersion": "v1", "kind": "Pod"}
     pod["metadata"] = {"name": "dns", "namespace": "kube-system", "uid": "1"}
@@ -74,10 +77,9 @@ def test_a_denial_is_never_tried_again(server, answer):
         server.transport.request("GET", "/")
 
 
-def test_a_denial_is_tried_again_only_while_the_server_denies_its_version_too(server):
-    denied = (403, "the administrator cannot create pods/eviction")
-    starting, started = (403, "cannot get /version"), (200, "1.34")
-    server.answers = [(200, "before"), denied, starting, (201, "evicted"), denied, started]
+@pytest.mark.parametrize("version", [STARTING, STARTED, DROP])
+def test_a_denial_counts_only_if_the_server_had_read_its_roles_before_it(server, version):
+    server.answers = [(200, "before"), DENIED, version, (201, "evicted"), DENIED, STARTED, DENIED]
     server.transport.request("GET", "/")
 
     assert server.transport.request("POST", "/").json() == {"message": "evicted"}

@@ -1,10 +1,11 @@
 """Sends requests to the API server through the official client, as plain JSON.
 
 The retries are mlrack's own, since the client retries only reads. A denial is retried only if it
-comes from a server that is still starting.
+may come from a server that is still starting.
 """
 
 import json
+import re
 import ssl
 import time
 from collections.abc import Iterator, Mapping
@@ -58,6 +59,11 @@ class ApiError(MlrackError):
         """Whether a webhook gave no answer, as opposed to denying the request."""
         failed = "failed calling webhook" in self.message or "conversion webhook" in self.message
         return self.status >= 500 and failed
+
+    @property
+    def is_lack_of_rights(self) -> bool:
+        """Whether the caller's roles do not allow the request, unlike a quota or a policy."""
+        return self.status == 403 and bool(re.search(r'User ".*" cannot ', self.message))
 
     @property
     def is_transient(self) -> bool:
@@ -114,6 +120,7 @@ class Transport:
         url = self.server + path + (f"?{urlencode(query)}" if query else "")
         self.write_attempts += method != "GET"
         deadline, pause = time.monotonic() + retry_seconds, 0.1
+        is_denial_final = not self._has_allowed
         while True:
             try:
                 response = self._send_with_reauthentication(
@@ -135,7 +142,10 @@ class Transport:
                 if refusal.is_webhook_down:
                     raise refusal
                 is_late = time.monotonic() + pause > deadline
-                if self._is_from_starting_server(refusal):
+                if refusal.is_lack_of_rights and not is_denial_final:
+                    # The server may have read its roles only since it denied the request.
+                    if is_denial_final := self._has_server_read_its_roles():
+                        continue
                     if is_late:
                         cause = f"it denies everything, as it does while starting ({refusal.cause})"
                         raise self._unreachable_error(OSError(cause))
@@ -184,18 +194,16 @@ class Transport:
                 raise self._unreachable_error(error) from None
             yield opened
 
-    def _is_from_starting_server(self, refusal: ApiError) -> bool:
-        """Return whether the server has restarted, and has not yet read its roles.
+    def _has_server_read_its_roles(self) -> bool:
+        """Return whether the server, which may just have restarted, knows who may do what.
 
-        Until it has, it denies even an administrator the version, which everyone may read.
+        Until it does, it denies even an administrator the version, which everyone may read.
         """
-        if refusal.status != 403 or not self._has_allowed:
-            return False
         try:
             url = f"{self.server}/version"
-            return self._send_with_reauthentication("GET", url, None, {}, False).status == 403
+            return self._send_with_reauthentication("GET", url, None, {}, False).status != 403
         except (urllib3.exceptions.HTTPError, OSError):
-            return True
+            return False
 
     def _send_with_reauthentication(
         self, method: str, url: str, body: Any, headers: Mapping[str, str], stream: bool
