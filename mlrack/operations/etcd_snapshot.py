@@ -17,7 +17,12 @@ _SAVE = """
     taken=$(flag data-dir)/mlrack-snapshot.db
     trap 'rm -f -- "$taken" "$taken.part"' EXIT
     # A member that is cut off from the others would give an old state without complaint.
-    etcdctl endpoint health --command-timeout 30s && etcdctl snapshot save "$taken" || exit
+    # A kubelet runs no command for up to a minute after its connection to the API has broken.
+    deadline=$(($(date +%s) + 90))
+    until etcdctl endpoint health --command-timeout 30s; do
+        [ "$(date +%s)" -lt $deadline ] && sleep 3 || exit
+    done
+    etcdctl snapshot save "$taken" || exit
     # etcd ends a snapshot with the SHA-256 of all that comes before.
     ending=$(tail -c 32 -- "$taken" | od -An -v -tx1 | tr -d ' \\n')
     [ "$(head -c -32 -- "$taken" | sha256sum)" = "$ending  -" ] || fail "the snapshot is damaged"
