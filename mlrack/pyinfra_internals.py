@@ -205,6 +205,11 @@ def clear_host_failures(state: State, hosts: set[Host]) -> None:
     state.failed_hosts -= hosts
 
 
+def never_ask_to_go_on(state: State) -> None:
+    """Remove the question that pyinfra asks without -y when a host fails, so that it stops."""
+    state.should_raise_failed_hosts = None
+
+
 def host_operation_hashes(host: Host) -> list[str]:
     """Return the operations that the host has registered so far, in their order."""
     return host.op_hash_order

@@ -11,7 +11,7 @@ from pyinfra.api.state import BaseStateCallback, State
 from mlrack.component import Component
 from mlrack.errors import MlrackError
 from mlrack.kube.changes import Change
-from mlrack.pyinfra_internals import commands_run, find_callback_handler
+from mlrack.pyinfra_internals import commands_run, find_callback_handler, never_ask_to_go_on
 from mlrack.run.connection import ClusterConnection
 from mlrack.run.lock import RunLock
 from mlrack.run.plan import RunPlan
@@ -147,8 +147,7 @@ class Run(BaseStateCallback):
     def record_cluster_failure(self, error: MlrackError) -> None:
         """Record that an operation on the cluster has failed, which ends the run on every host."""
         self.failures.setdefault("", error)
-        # Without -y, pyinfra would ask whether to go on with the other hosts.
-        self.state.should_raise_failed_hosts = None
+        never_ask_to_go_on(self.state)
 
     def close(self, error: str = "") -> None:
         """Record the run's outcome in the history, and release the lock.

@@ -13,6 +13,7 @@ import paramiko
 import pytest
 from pyinfra.api import Config, FunctionCommand, Inventory, State, operation
 from pyinfra.api.connect import connect_all
+from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.operation import add_op
 from pyinfra.api.operations import run_ops
 from pyinfra.api.state import BaseStateCallback
@@ -80,6 +81,20 @@ def test_operations_have_an_order_names_and_results():
     assert [internals.operation_meta(host, key) for key in hashes] == [first, second]
     assert internals.operation_meta(host, "another") is None
     assert [internals.has_detected_changes(meta) for meta in (first, second)] == [False, True]
+
+
+def test_without_its_question_pyinfra_stops_at_a_failed_host():
+    state = State(Inventory((["a", "b", "c"], {})), Config(FAIL_PERCENT=0))
+    first, second, _ = hosts = list(state.inventory)
+    for host in hosts:
+        state.activate_host(host)
+    state.should_raise_failed_hosts = lambda _: False  # This is the answer "go on".
+    state.fail_hosts({first})
+
+    internals.never_ask_to_go_on(state)
+
+    with pytest.raises(PyinfraError, match="of hosts failed"):
+        state.fail_hosts({second})
 
 
 def test_an_operation_tells_what_it_has_run():
