@@ -142,6 +142,7 @@ def test_a_run_of_kubeflow_that_is_killed_all_along_ends_the_same(
     complete(sandbox, command)
 
     assert_same_state(sandbox, state(calm))
+    assert command != DEPLOY or plan(sandbox) == []
 
 
 @pytest.mark.parametrize("name", sampled(RUNS, in_ci=["upgrade"]))

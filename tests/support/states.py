@@ -1,6 +1,7 @@
 """A sandbox's state with all that differs by chance left out, and runs that are cut short."""
 
 import json
+import re
 import time
 
 from mlrack.kube.names import WEBHOOK_CONFIGURATIONS
@@ -145,6 +146,12 @@ def _readable(obj):
         return {**obj, "data": sorted(obj.get("data", {}))}
     if Ref.of(obj) == RECORD:
         return json.loads(obj["data"]["record.json"])
+    # The id of verify's login follows its generated password, and Dex's digest follows that id.
+    if str(Ref.of(obj)) == "ConfigMap/auth/dex":
+        config = re.sub(r"(username: verify\s+userID:) \S+", r"\1", obj["data"]["config.yaml"])
+        return {**obj, "data": {**obj["data"], "config.yaml": config}}
+    if str(Ref.of(obj)) == "Deployment/auth/dex":
+        obj["spec"]["template"]["metadata"].get("annotations", {}).pop("mlrack/config", None)
     return obj
 
 
