@@ -7,7 +7,6 @@ from mlrack.kube.gates import WebhookAnswersGate
 from mlrack.kube.names import TEAM
 from mlrack.kube.objects import Obj, labels
 from mlrack.kube.wait import Gate
-from mlrack.pins import major_minor
 from mlrack.settings.teams import Team
 from mlrack.settings.types import duration_in_seconds
 from mlrack.site import Site
@@ -88,7 +87,6 @@ def shared_admission_policies(
         "asks_for_gpus": ASKS_FOR_GPUS,
         "held_resources": HELD_RESOURCES,
         "held_kinds": [kind for kinds in HELD_KINDS.values() for kind in kinds],
-        "trainjobs_are_immutable": major_minor(site.settings.version_of("trainer_v2")) >= (2, 3),
         "further": granted_resources(site),
         "unheld": kinds_queued_pod_by_pod(site),
         "supplied": supplied_resources,

@@ -20,6 +20,7 @@ from mlrack.kube.ownership import is_managed_by_mlrack
 from mlrack.kube.wait import Gate
 from mlrack.operations import kubernetes
 from mlrack.operations.kubernetes import READY
+from mlrack.pins import major_minor
 from mlrack.preflight.neighbours import warn_existing_install_is_used
 from mlrack.settings.rdma import RDMA
 from mlrack.site import Site
@@ -49,6 +50,8 @@ def install(site: Site) -> None:
     if site.is_enabled("rdma"):
         plain = of_kind(objects, "ClusterTrainingRuntime", "torch-distributed")
         objects += map(_runtime_with_rdma, plain)
+    if major_minor(site.settings.version_of("trainer_v2")) >= (2, 3):
+        objects += site.render("trainer_v2/empty-fields.yaml.j2")
     manager, runtimes = split_custom_resources(objects)
     for runtime in of_kind(runtimes, "ClusterTrainingRuntime"):
         _add_shared_memory(runtime)

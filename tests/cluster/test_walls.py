@@ -328,7 +328,7 @@ def take_away(client, guard):
 def test_each_row_passes_once_its_guard_is_gone_and_a_deploy_brings_the_guards_back(lab):
     client = lab.client()
     guards = [table.QUOTA, table.POD_SECURITY, table.PODS, table.OBJECTS, table.KUEUE]
-    guards += [table.DELETION, table.KINDS, table.STEPS]
+    guards += [table.DELETION, table.KINDS, table.STEPS, table.TRAINJOB_FIELDS]
     assert {row.guard for rows in ROWS.values() for row in rows} == {None, *guards}
     for guard in [*guards, ROLES]:
         take_away(client, guard)

@@ -23,7 +23,7 @@ ROLES, POD_SECURITY, QUOTA = "roles", "pod security", "quota"
 PODS, OBJECTS, KUEUE, DELETION, KINDS = (
     f"mlrack-team-{name}" for name in ("pods", "objects", "queue", "deletion", "kinds")
 )
-STEPS = "mlrack-pipeline-steps"
+STEPS, TRAINJOB_FIELDS = "mlrack-pipeline-steps", "mlrack-trainjob-fields"
 
 OWNERS = {"owner"}
 EDITORS = {"owner", "editor"}
@@ -192,8 +192,8 @@ TEAM_ROWS = [
     Row("submit a PyTorchJob on NVIDIA's runtime", lambda n: create(pytorchjob(n, runtimeClassName="nvidia")), EDITORS),
     Row("submit a TrainJob", lambda n: create(trainjob(n)), EDITORS),
     Row("give it a variable without a value", lambda n: create(trainjob(n, trainer={"env": [{"name": "A"}]})), EDITORS),
-    Row("give it a variable whose value is empty", lambda n: create(trainjob(n, trainer={"env": [{"name": "A", "value": ""}]})), EDITORS, KUEUE),
-    Row("give it empty limits", lambda n: create(trainjob(n, trainer={"resourcesPerNode": {"limits": {}}})), EDITORS, KUEUE),
+    Row("give it a variable whose value is empty", lambda n: create(trainjob(n, trainer={"env": [{"name": "A", "value": ""}]})), EDITORS, TRAINJOB_FIELDS),
+    Row("give it empty limits", lambda n: create(trainjob(n, trainer={"resourcesPerNode": {"limits": {}}})), EDITORS, TRAINJOB_FIELDS),
     Row("mount a claim", lambda n: create(pod(n, volumes=volume(persistentVolumeClaim={"claimName": "a"}))), EDITORS),
     Row("make a Service", lambda n: create(service(n)), EDITORS),
     Row("delete a job", lambda n: delete("batch/v1", "Job", "queued", n, propagationPolicy="Background"), EDITORS),
@@ -306,6 +306,7 @@ _OPERATOR = {"serviceAccountName": "training-operator"}
 STEP_ROWS = [
     Row("submit a PyTorchJob", lambda _: create(pytorchjob("ml-jobs")), STEP),
     Row("submit a TrainJob", lambda _: create(trainjob("ml-jobs", volumes=volume(emptyDir={}))), STEP),
+    Row("give it empty arguments, outside a team", lambda _: create(trainjob("ml-jobs", trainer={"args": []})), STEP, TRAINJOB_FIELDS),
     Row("submit the job of `mlrack verify`", lambda _: create(WorkloadManifests(Site(load_settings({}))).pytorchjob()), STEP),
     Row("read the object store's keys", lambda _: read("v1", "Secret", "mlpipeline-minio-artifact", "kubeflow"), STEP | ARGO),
     Row("start a step", lambda _: create(pod("kubeflow", serviceAccountName="pipeline-runner")), ARGO),
