@@ -61,6 +61,7 @@ Two,Bo,{B},
 """
 STATUSES = f"Email,Status\n{A},Active\n{B},Pending\n{C},Unenrolled\n"
 COURSE = {"course": {A: "edit", B: "edit"}}
+APART = {"lab-1": {A: "edit"}, "lab1": {B: "edit"}}
 DOMAIN = {"email_domain": "example.com"}
 
 
@@ -108,6 +109,8 @@ def moodle_with(email, groups):
         (f"email\n{A}\n{B}\n", {"team": "course"}, COURSE, ""),
         ("Login;Role\na;Member\nb;Member\n", DOMAIN | {"team": "course"}, COURSE, ""),
         (f"Group,Email\nLab 1,{A}\nlab_1,{B}\n", {}, {"lab-1": LABS["lab-1"]}, "are one team"),
+        (f"Group,Email\nLab 1,{A}\nLab1,{B}\n", {}, APART, "a team each: 'Lab 1', 'Lab1'"),
+        (f"Group,Email\nLab 1,{A}\nLab 1.,{B}\n", {"team_names": {"Lab 1.": "lab1"}}, APART, ""),
     ],
     ids=lambda value: "",
 )

@@ -83,6 +83,13 @@ class GroupReader:
         """Yield the spellings of each group that the cells read so far write in several ways."""
         return (list(each) for each in self._spellings.values() if len(each) > 1)
 
+    def lookalike_groups(self) -> Iterator[list[str]]:
+        """Yield the groups that get separate teams, although only punctuation tells them apart."""
+        by_letters = defaultdict[str, list[str]](list)
+        for key, (group, *_) in self._spellings.items():
+            by_letters[lowercase_alphanumerics(key)].append(group)
+        return (groups for groups in by_letters.values() if len(groups) > 1)
+
     def _split(self, cell: str) -> list[str]:
         roster, heading = self._roster, self._table.heading_of("team")
         if _spelling_key(cell) in self._chosen:

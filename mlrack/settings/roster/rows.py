@@ -183,6 +183,13 @@ class _ClassListReader:
                 f"These groups are one team: {short_list(map(repr, spellings))}.",
                 "If they are different groups, rename one of them.",
             )
+        for groups in self._groups.lookalike_groups():
+            yield warning_problem(
+                self._name,
+                f"These groups look alike, but get a team each: {short_list(map(repr, groups))}.",
+                "If they are one group, spell it one way. If not, name their teams in the "
+                "roster's `team_names`.",
+            )
 
 
 def _look_merged(team_cells: list[str]) -> bool:
