@@ -106,6 +106,8 @@ def declared(obj):
     text = re.sub(
         r"'(caBundle|clusterIP|mlrack/config)': '[^']*'(, )?|'clusterIPs': \[.*?\]", "", text
     )
+    # The stamp on the ClusterPolicy holds a generation, which every repair raises.
+    text = re.sub(r"(?<='gpu-operator)\.\d+\.", ".", text)
     return labels(obj), "" if obj["kind"] == "Secret" else text
 
 
