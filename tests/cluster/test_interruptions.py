@@ -135,10 +135,13 @@ def test_a_run_of_kubeflow_that_is_killed_all_along_ends_the_same(
     calm.data = sandbox.data = {**KUBEFLOW, **told, "mirror": upstream}
     complete(calm, command)
     eventually(lambda: wreckage(calm) == [])
-    most, chance = len(work(calm)) // (kills + 1), random.Random(name)
+    share, chance = len(work(calm)) // (kills + 1), random.Random(name)
 
-    for _ in range(kills):
-        kill_after(sandbox, command, chance.randint(most // 2, most))
+    # A kill lands late. The points count from the first run's start, or the delays would add up
+    # and leave too few writes for the last kill.
+    for turn in range(1, kills + 1):
+        point = turn * share - chance.randint(0, share // 2)
+        kill_after(sandbox, command, max(1, point - len(work(sandbox))))
     complete(sandbox, command)
 
     assert_same_state(sandbox, state(calm))
