@@ -272,6 +272,16 @@ def test_other_unread_columns_stop_nothing(load, header, heading, cells):
     assert errors(load(with_column(header, heading, cells))) == []
 
 
+@pytest.mark.parametrize("header", ["team,email", "Groups,Email address"])
+@pytest.mark.parametrize("slip", ["lab-1.", "lab1", "lab-1!", "(lab 1)"])
+def test_groups_that_differ_only_in_punctuation_stop_a_deploy(load, header, slip):
+    content = f"{header}\nlab-1,{A}\n{slip},{B}\n"
+    [error] = errors(load(content))
+    assert f"'lab-1', {slip!r}" in error
+    settings = load(content, team_names={slip: "lab1"})
+    assert errors(settings) == [] and members(settings) == APART
+
+
 def test_an_unread_status_that_marks_someone_as_dropped_stops_a_deploy(load):
     content = f"team,email,role,status\ncourse,{B},,No"
     [error] = errors(load(content))

@@ -110,6 +110,7 @@ class _ClassListReader:
         )
         self._found.warnings = [
             *self._left_out_warnings(),
+            *self._lookalike_errors(),
             *unread_column_problems(self._name, self._roster, table, self._admitted_rows),
         ]
         return self._found
@@ -183,8 +184,11 @@ class _ClassListReader:
                 f"These groups are one team: {short_list(map(repr, spellings))}.",
                 "If they are different groups, rename one of them.",
             )
+
+    def _lookalike_errors(self) -> Iterator[Problem]:
+        """Stop a deploy before a slip in a group's name parts someone from their team."""
         for groups in self._groups.lookalike_groups():
-            yield warning_problem(
+            yield Problem(
                 self._name,
                 f"These groups look alike, but get a team each: {short_list(map(repr, groups))}.",
                 "If they are one group, spell it one way. If not, name their teams in the "
