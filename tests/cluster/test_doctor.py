@@ -24,16 +24,9 @@ from mlrack.yamlfile import read_documents
 from tests.support.clusters import CHECKOUT, MIRROR, eventually, mlrack_writes
 from tests.support.deploying import mlrack
 from tests.support.faults import FAULTS, machines, platform, work
-from tests.support.faults.job_files import (
-    FILES,
-    GPU,
-    QUEUE,
-    asking,
-    borrowing,
-    change,
-    spec_of,
-    tainted,
-)
+from tests.support.faults.job_files import FILES, asking, borrowing, change, spec_of, tainted
+from tests.support.faults.machines import GPU
+from tests.support.faults.work import QUEUE
 from tests.support.kubeflow import EXISTING
 from tests.support.stage import POD, Stage, crashing, frozen
 from tests.support.users import claim

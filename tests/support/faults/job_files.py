@@ -1,10 +1,10 @@
 """Slips in a job's file, and the changes to a cluster that make a sound file fail."""
 
-from tests.support.faults import work
+from tests.support.faults.machines import GPU
+from tests.support.faults.work import GANG
 from tests.support.stage import POD
 
-GPU, TAINT = "nvidia.com/gpu", {"key": "lab", "effect": "NoSchedule"}
-QUEUE = "kueue.x-k8s.io/queue-name"
+TAINT = {"key": "lab", "effect": "NoSchedule"}
 INJECTED = {"metadata": {"labels": {"istio-injection": "enabled"}}}
 LINUX = {"spec": {"nodeLabels": {"kubernetes.io/os": "linux"}}}
 
@@ -44,7 +44,7 @@ def volume(**source):
 
 def on_the_gang_runtime(job):
     job["metadata"].pop("labels")
-    job["spec"]["runtimeRef"]["name"] = work.GANG
+    job["spec"]["runtimeRef"]["name"] = GANG
 
 
 def tainted(stage):
