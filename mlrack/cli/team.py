@@ -13,7 +13,7 @@ from mlrack.errors import MlrackError, short_list
 from mlrack.kube.changes import Change
 from mlrack.preflight import omissions
 from mlrack.reporting.report import report_command_outcome
-from mlrack.settings.roster.merging import roster_warnings
+from mlrack.settings.roster.merging import roster_problems
 from mlrack.settings.roster_model import origin_of
 from mlrack.settings.teams import Team
 from mlrack.site import Site
@@ -42,7 +42,7 @@ def list_teams(
     """
     with open_run(inventory, data, connect_hosts=False, need_cluster=False) as run:
         settings = run.site.settings
-    for problem in roster_warnings(settings):
+    for problem in roster_problems(settings):
         click.echo(f"{'Warning' if problem.warning else 'Error'}: {problem}", err=True)
     teams = [team for team in settings.teams if fnmatchcase(team.name, pattern)]
     if roster is not None:

@@ -85,7 +85,7 @@ class RosterSettings(SettingsModel):
     it for one run, as `true` or as the names of the files that it is meant for."""
 
     #: What `with_roster_members` has found in the rosters, so that no file is parsed twice.
-    _roster_warnings: tuple[Problem, ...] = ()
+    _roster_problems: tuple[Problem, ...] = ()
 
     @property
     def rosters(self) -> list[tuple[str, Roster]]:

@@ -16,7 +16,7 @@ from mlrack.kube.wait import Gate, PendingReason
 from mlrack.operations import kubernetes
 from mlrack.settings import Settings
 from mlrack.settings.kubeflow import DASHBOARD
-from mlrack.settings.roster.merging import roster_warnings
+from mlrack.settings.roster.merging import roster_problems
 from mlrack.settings.roster_model import team_location
 from mlrack.site import Site
 from mlrack.tasks.common import kubeflow
@@ -77,7 +77,7 @@ def install(site: Site) -> None:
             )
         )
     if site.settings.roster:
-        preflight.check(roster_warnings, site.settings)
+        preflight.check(roster_problems, site.settings)
     if site.settings.roster or "teams" in site.record.components:
         preflight.check(check_rosters, site)
     if teams:

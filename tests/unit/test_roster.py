@@ -8,7 +8,7 @@ import pytest
 from mlrack.errors import ProblemsError
 from mlrack.kube.objects import of_kind
 from mlrack.settings import load_settings
-from mlrack.settings.roster.merging import roster_warnings
+from mlrack.settings.roster.merging import roster_problems
 from mlrack.settings.roster.table import MAX_BYTES, MAX_ROWS
 from mlrack.site import Site
 from mlrack.stack.render import ComponentStack
@@ -141,9 +141,9 @@ def test_what_is_wrong_is_named(load, content, words):
 
 
 def test_columns_that_may_hold_roles_or_members_are_named(load):
-    assert list(roster_warnings(load(NAMED))) == []
+    assert list(roster_problems(load(NAMED))) == []
     settings = load("team,email,Art,partner\nlab,a@example.com,lesen,b@example.com\n")
-    roles, addresses = map(str, roster_warnings(settings))
+    roles, addresses = map(str, roster_problems(settings))
     assert "every member may edit" in roles and "'Art'" in roles
     assert "get no access: 'partner'" in addresses
 

@@ -8,7 +8,7 @@ import pytest
 
 from mlrack.errors import ProblemsError
 from mlrack.settings import load_settings
-from mlrack.settings.roster.merging import roster_warnings
+from mlrack.settings.roster.merging import roster_problems
 from tests.support.deploying import BIN, ROOT
 
 A, B, C = (f"{name}@example.com" for name in "abc")
@@ -119,7 +119,7 @@ def test_an_export_gives_its_teams_and_names_who_is_left_out(
 ):
     settings = load(content, **keys)
     assert members(settings) == expected
-    warnings = list(map(str, roster_warnings(settings)))
+    warnings = list(map(str, roster_problems(settings)))
     assert len(warnings) == bool(warning) and warning in "".join(warnings)
 
 
@@ -229,7 +229,7 @@ def test_the_manuals_class_is_listed_as_the_manual_shows(tmp_path):
 
 
 def errors(settings):
-    return [each.cause for each in roster_warnings(settings) if not each.warning]
+    return [each.cause for each in roster_problems(settings) if not each.warning]
 
 
 def with_column(header, heading, cells):

@@ -35,18 +35,18 @@ def with_roster_members(settings: Settings) -> Settings:
     merged = settings.model_copy(update={"teams": merger.teams()})
     # model_copy marks `teams` as set, which would hide that a site has lost that setting.
     merged.model_fields_set.intersection_update(settings.model_fields_set)
-    merged._roster_warnings = tuple(merger.warnings)
+    merged._roster_problems = tuple(merger.problems)
     return merged
 
 
-def roster_warnings(settings: Settings) -> Iterator[Problem]:
-    """Warn of the people whom the rosters leave out, and of the columns that are not read."""
-    yield from settings._roster_warnings
+def roster_problems(settings: Settings) -> Iterator[Problem]:
+    """Yield the rosters' warnings, and the errors that stop a deploy but no other command."""
+    yield from settings._roster_problems
 
 
 class _RosterMerger:
     def __init__(self, settings: Settings) -> None:
-        self.warnings: list[Problem] = []
+        self.problems: list[Problem] = []
         self._settings = settings
         self._declared = {team.name: team for team in settings.teams}
         self._from_rosters: dict[str, RosterTeam] = {}
@@ -63,7 +63,7 @@ class _RosterMerger:
 
     def add(self, name: str, roster: Roster) -> None:
         class_list = read_class_list(name, roster, self._declared)
-        self.warnings += class_list.warnings
+        self.problems += class_list.problems
         policy = self._policy_of(roster)
         raise_if_problems(name, list(self._check_team_names(name, class_list, policy is not None)))
         tutors = {tutor.email: tutor.role for tutor in roster.tutors}

@@ -44,7 +44,8 @@ class ClassList:
     rows: list[RosterRow] = field(default_factory=list)
     #: The members whose role is that of a teacher or an assistant.
     staff: set[str] = field(default_factory=set)
-    warnings: list[Problem] = field(default_factory=list)
+    #: These leave the list readable, although an error among them stops a deploy.
+    problems: list[Problem] = field(default_factory=list)
 
 
 def read_class_list(name: str, roster: Roster, declared: Collection[str]) -> ClassList:
@@ -108,7 +109,7 @@ class _ClassListReader:
                 for (cause, remedy), (first, *others) in problems.items()
             ],
         )
-        self._found.warnings = [
+        self._found.problems = [
             *self._left_out_warnings(),
             *self._lookalike_errors(),
             *unread_column_problems(self._name, self._roster, table, self._admitted_rows),
@@ -186,7 +187,7 @@ class _ClassListReader:
             )
 
     def _lookalike_errors(self) -> Iterator[Problem]:
-        """Stop a deploy before a slip in a group's name parts someone from their team."""
+        """Yield an error for groups that differ only in punctuation, as one is probably a slip."""
         for groups in self._groups.lookalike_groups():
             yield Problem(
                 self._name,
