@@ -1,5 +1,6 @@
 """Define the settings for local and shared storage."""
 
+import re
 from pathlib import PurePosixPath
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
@@ -126,6 +127,14 @@ class SharedStorage(SettingsModel):
     def dataset_folder(self, dataset: Dataset) -> NfsFolder:
         host = dataset.server or dataset.file_system_id or self.exported_folder.host
         return NfsFolder(host, PurePosixPath(dataset.path))
+
+    @property
+    def nfs_ports(self) -> set[int]:
+        """Return NFS's standard port, and each port that a mount option names."""
+        options = [*self.mount_options]
+        options += (option for each in self.datasets for option in each.mount_options or ())
+        named = (re.fullmatch(r"port=(\d{1,5})", option) for option in options)
+        return {2049, *(int(match[1]) for match in named if match)}
 
     @property
     def claim_name(self) -> str:

@@ -1,6 +1,7 @@
 """Isolate the teams with shared admission policies, and with limits in each team's namespace."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from mlrack.images.names import fully_qualified_image
 from mlrack.kube.gates import WebhookAnswersGate
@@ -28,6 +29,7 @@ _POD_SECURITY = "pod-security.kubernetes.io/enforce"
 # A toleration with no key tolerates every taint.
 _CLOSING_TAINTS = {"", "node.kubernetes.io/unschedulable", "node-role.kubernetes.io/control-plane"}
 _LONGEST_GRACE_SECONDS = 300
+_PORT_COUNT = 65536
 
 
 def namespace_labels_and_annotations(site: Site, team: Team) -> Obj:
@@ -100,6 +102,7 @@ def network_policies_and_limits(site: Site, teams: list[Team]) -> list[Obj]:
     """Return each team's NetworkPolicy, and the resource limits derived from the nodes' sizes."""
     # Whoever reaches standalone Pipelines can run code in its namespace and in the job namespaces.
     steps = [] if kubeflow.teams_use_kubeflow_profiles(site) else [PIPELINES]
+    storage = site.settings.shared_storage
     return site.render(
         "teams/guards.yaml.j2",
         teams=[
@@ -107,7 +110,7 @@ def network_policies_and_limits(site: Site, teams: list[Team]) -> list[Obj]:
             for team in teams
         ],
         running_users_code=[*steps, *site.settings.job_namespaces],
-        closes_nfs=bool(site.settings.shared_storage),
+        open_ports=_port_ranges_without(storage.nfs_ports) if storage else [],
         preemptible=PREEMPTIBLE,
     )
 
@@ -117,6 +120,12 @@ def admission_policy_probes(site: Site) -> list[Gate]:
     walled = [team.name for team in site.settings.teams if "volumes" not in team.allow]
     probes = (site.render("teams/probe.yaml.j2", namespace=name)[0] for name in walled[-1:])
     return [WebhookAnswersGate(probe, denied=True) for probe in probes]
+
+
+def _port_ranges_without(closed: set[int]) -> list[tuple[int, int]]:
+    """Return the ranges of all other ports, since a NetworkPolicy can only allow."""
+    bounds = sorted({0, _PORT_COUNT, *(port for port in closed if port < _PORT_COUNT)})
+    return [(low + 1, high - 1) for low, high in pairwise(bounds) if high - low > 1]
 
 
 def _extra_gpu_quota_limits(site: Site, team: Team) -> dict[str, str]:

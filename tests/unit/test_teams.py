@@ -14,6 +14,7 @@ from mlrack.stack.render import ComponentStack
 from mlrack.tasks import logins, pipelines, shared_storage, teams
 from mlrack.tasks.logins.dex_config import config_text_with_users, parse_config
 from mlrack.tasks.logins.passwords import password_hash
+from tests.support.network import OUTSIDE, Endpoint, Network
 from tests.support.users import team
 
 HASH = "$2y$12$" + "x" * 53
@@ -85,6 +86,22 @@ def test_without_their_settings_they_add_no_object_and_no_operation():
     )
     assert stack.objects() == []
     assert list(remaining_steps(stack)) == []
+
+
+@pytest.mark.parametrize(
+    ("share", "closed"),
+    [
+        ({}, {2049}),
+        ({"mount_options": "hard,port=20490"}, {2049, 20490}),
+        ({"mount_options": ["port=2050", "mountport=892"]}, {2049, 2050}),
+        ({"mount_options": ["port=0", "port=70000"]}, {2049}),
+        ({"datasets": [{"name": "a", "path": "/a", "mount_options": ["port=1"]}]}, {1, 2049}),
+    ],
+)
+def test_a_team_reaches_every_port_but_those_of_the_nfs_servers(share, closed):
+    objects = rendered(teams.install, teams=[team("vision")], shared_storage=NFS | share)
+    network, ports = Network(objects), (1, 2, 892, 2048, 2049, 2050, 2051, 20489, 20490, 65535)
+    assert {p for p in ports if not network.connects(Endpoint("vision"), OUTSIDE, p)} == closed
 
 
 def test_emails_that_would_share_an_object_name_both_get_access_without_kubeflow():
